@@ -625,11 +625,7 @@ class Split:
         return Example(**json.loads(self.table[int(self.order[index])]["example"]) | {"place": index})
 
     def step_share(self, step: int, args: RunArgs) -> list[Example]:
-        """This rank's part of a step's global batch, which depends only on the seed and the step."""
-        epoch, batch = divmod(step - 1, math.ceil(len(self) / args.batch_size))
-        order = np.arange(len(self)) if args.no_shuffle else _permutation(len(self), args.seed, epoch)
-        chosen = order[batch * args.batch_size : (batch + 1) * args.batch_size]
-        return [replace(self[chosen[place]], place=place) for place in range(rank(), len(chosen), world_size())]
+        return [replace(self[index], place=place) for place, index in step_indices(len(self), step, args)]
 
     def shares(self, size: int, start: int = 0) -> Iterator[list[Example]]:
         """This rank's part of the split, at most `size` at a time. All ranks get as many lists, if need be empty."""
@@ -641,6 +637,14 @@ class Split:
 @lru_cache(maxsize=1)
 def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+def step_indices(size: int, step: int, args: RunArgs) -> list[tuple[int, int]]:
+    """This rank's part of a step, as (place in the global batch, index). Only the seed and the step decide it."""
+    epoch, batch = divmod(step - 1, math.ceil(size / args.batch_size))
+    order = range(size) if args.no_shuffle else _permutation(size, args.seed, epoch)
+    chosen = map(int, order[batch * args.batch_size : (batch + 1) * args.batch_size])
+    return list(enumerate(chosen))[rank() :: world_size()]
 
 
 Encode = Callable[[Row, bool, Counter[str]], list[Example]]
@@ -827,14 +831,12 @@ class Prediction(NamedTuple):
 
 def predict(example: Example, answer: Sequence[int], model: Model, seed: int) -> Prediction:
     """Decode an answer, and score it if the example has references."""
-    ids = [token for token in answer if token not in model.stop_ids]
-    text = model.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     marker = example.row.get("response_split")
-    text, *references = (t.rpartition(marker)[2] if marker else t for t in (text, *example.references))
+    text, *references = (t.rpartition(marker)[2] if marker else t for t in (model.decode(answer), *example.references))
     scores = score_text(text.strip(), references, example.row.get("task_name", "")) if references else {}
     shown = {"prompt": example.text, "prediction": text.strip(), "references": references, "seed": seed}
     shown |= {name: example.row[name] for name in _GROUP_FIELDS if name in example.row}
-    return Prediction(example.place, shown, scores | {"length": len(ids)})
+    return Prediction(example.place, shown, scores | {"length": sum(token not in model.stop_ids for token in answer)})
 
 
 def gather_predictions(predictions: Sequence[Prediction]) -> list[Prediction]:
@@ -988,7 +990,10 @@ class _Network(nn.Module):
         vectors, lead = self.soft_prompt(side="input")
         ids, mask = _pad([lead + example.prompt for example in examples], self.device)
         with self._embedding(self.hf.get_encoder(), ids, vectors) as ids:
-            return {"encoder_outputs": self.hf.get_encoder()(input_ids=ids, attention_mask=mask), "attention_mask": mask}
+            return {
+                "encoder_outputs": self.hf.get_encoder()(input_ids=ids, attention_mask=mask),
+                "attention_mask": mask,
+            }
 
     def run(self, ids: Tensor, vectors: Tensor | None = None, **inputs: Any) -> tuple[Tensor, Any]:
         """What the output head would read, [B, L, D], and the model's own output."""
@@ -1141,6 +1146,18 @@ class Model:
                 f"soft tokens need {needed} positions, but the model has {limit}. Lower one of them"
             )
 
+    def decode(self, answer: Sequence[int]) -> str:
+        ids = [token for token in answer if token not in self.stop_ids]
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def single_token(self, word: str, option: str) -> int:
+        """The id of a word that the flag `option` needs to be one token."""
+        ids = self.tokenizer.encode(word, add_special_tokens=False)
+        if len(ids) != 1 or ids[0] == self.tokenizer.unk_token_id:
+            pieces = self.tokenizer.convert_ids_to_tokens(ids)
+            raise Mistake(f"{option}: {word!r} must be one token of {self.name}, but is {pieces}; choose another word")
+        return ids[0]
+
     def load(self, folder: Path | None = None) -> None:
         """Read the weights and distribute them. Given a `folder` that `save` wrote, read that one, only to score."""
         name, trained = (str(folder), False) if folder else (self.name, self.trained)
@@ -1287,15 +1304,22 @@ class Model:
                 _save_tuned(net, self._tuning, self.name, folder)
 
 
-def pair_models(teacher: Model, student: Model) -> None:
-    """Make sure that a token id means the same to both, and let them agree on where logits and answers end."""
+def tokenizer_difference(teacher: Model, student: Model) -> str | None:
+    """The first of the student's tokens that has another id for the teacher, in words."""
     theirs = teacher.tokenizer.get_vocab()
     for token, index in sorted(student.tokenizer.get_vocab().items(), key=lambda item: item[1]):
         if theirs.get(token) != index:
-            raise Mistake(
-                f"the tokenizers of --teacher and --student differ: {token!r} is id {index} to the student and "
-                f"{theirs.get(token, 'unknown')} to the teacher. Choose models that share one, or use kd.py --seqkd"
-            )
+            return f"{token!r} is id {index} to the student and {theirs.get(token, 'unknown')} to the teacher"
+    return None
+
+
+def pair_models(teacher: Model, student: Model) -> None:
+    """Make sure that a token id means the same to both, and let them agree on where logits and answers end."""
+    if difference := tokenizer_difference(teacher, student):
+        raise Mistake(
+            f"the tokenizers of --teacher and --student differ, so their logits can't be compared: {difference}. "
+            "Choose models that share one, or go through text with kd.py --seqkd"
+        )
     if teacher.config.get_text_config().vocab_size != student.config.get_text_config().vocab_size:
         teacher.width = student.width = len(student.tokenizer)
     if teacher.stop_ids != student.stop_ids:
@@ -1531,7 +1555,9 @@ def _attend_with_prefix(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask:
     bias = q.new_zeros(1, 1, 1, k.shape[2]) + sum(x for x in (mask, options.get("position_bias")) if x is not None)
     for prefix in getattr(layer, "tuned_prefix", ()):
         rows = prefix(None).unflatten(1, (2, k.shape[1], -1)).permute(1, 2, 0, 3)  # [2, heads, m, D]
-        k, v = (torch.cat([new.to(x.dtype).expand(len(x), -1, -1, -1), x], 2) for new, x in zip(rows, (k, v), strict=True))
+        k, v = (
+            torch.cat([new.to(x.dtype).expand(len(x), -1, -1, -1), x], 2) for new, x in zip(rows, (k, v), strict=True)
+        )
         bias = F.pad(bias, (rows.shape[2], 0))
     return _attention(q, k, v, bias.to(q.dtype), {"dropout": 0.0} | options).contiguous(), None
 
@@ -1670,7 +1696,11 @@ def _merge_peft_adapter(hf: Any, name: str) -> None:
         tensors = load_file(Path(name, "adapter_model.safetensors"))
     odd = [key for key in tensors if not re.search(r"\d\..*\.lora_[AB]\.weight$", key)]
     odd += [key for key in ("rank_pattern", "alpha_pattern", "alora_invocation_tokens") if config.get(key)]
-    if config["peft_type"] != "LORA" or odd or str(config.get("init_lora_weights")) not in ("True", "False", "gaussian"):
+    if (
+        config["peft_type"] != "LORA"
+        or odd
+        or str(config.get("init_lora_weights")) not in ("True", "False", "gaussian")
+    ):
         raise Mistake(f"only a plain LoRA inside the layers can be read {odd[:1]}; merge it with peft first")
     scale = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
     for key in (key for key in tensors if key.endswith("lora_A.weight")):
@@ -1854,7 +1884,6 @@ class RunArgs:
     eval_every: int | None = flag(None, "steps between dev scores; 0 is never (default: an epoch)")
     save_every: int | None = flag(None, "steps between checkpoints; 0 is never (default: an epoch)", free=True)
     keep: int = flag(2, "how many checkpoints to keep; 0 is all", free=True)
-    best_metric: str = flag("rougeL", "the dev score that picks best/; with a loss, dev answers aren't generated")
     report_to: Literal["tensorboard", "wandb"] | None = flag(None, "also send the metrics there", free=True)
 
 
@@ -1906,7 +1935,9 @@ class Run:
         self._flags = json.loads(json.dumps(asdict(args)))
         self._defaults = json.loads(json.dumps({name: getattr(type(args), name, None) for name in self._flags}))
         self._binding = [name for name, about in _flags(type(args)).items() if not about["free"]]
-        given = {n: v for n in sorted([*self._binding, "train", "dev", "test"]) if (v := self._flags[n]) != self._defaults[n]}
+        given = {
+            n: v for n in sorted([*self._binding, "train", "dev", "test"]) if (v := self._flags[n]) != self._defaults[n]
+        }
         self.out = Path(args.out or f"runs/{script}-{hashlib.sha256(json.dumps(given).encode()).hexdigest()[:8]}")
         self.scratch = self.out / ".rows"  # tokenised rows, for as long as this process runs
         self._config: Row = {"format_version": FORMAT_VERSION, "script": script, "flags": self._flags}
@@ -1925,7 +1956,9 @@ class Run:
         """Lock the folder, and return its config if it holds work that a changed command would spoil."""
         stored, names = {}, {path.name for path in self.out.iterdir()} if self.out.exists() else set()
         if names - {".lock", ".rows", "config.json.partial"}:
-            with _blame("it holds files but no run of ours, so choose another", OSError, ValueError, LookupError, TypeError):
+            with _blame(
+                "it holds files but no run of ours, so choose another", OSError, ValueError, LookupError, TypeError
+            ):
                 stored = _read_stored(self.out / "config.json")
                 stored["script"], stored["flags"], stored["data"]  # noqa: B018
         if self.args.report_to and not importlib.util.find_spec(self.args.report_to):
@@ -1939,7 +1972,9 @@ class Run:
         if names <= {".lock", ".rows", "config.json", "config.json.partial"}:
             stored = {}
         before = self._defaults | stored.get("flags", self._flags)
-        changed = [f"{_option(n)} was {before[n]}, now {self._flags[n]}" for n in self._binding if before[n] != self._flags[n]]
+        changed = [
+            f"{_option(n)} was {before[n]}, now {self._flags[n]}" for n in self._binding if before[n] != self._flags[n]
+        ]
         if stored and stored["script"] != self._config["script"]:
             changed = [f"it is a run of {stored['script']}.py"]
         if changed:
@@ -2059,7 +2094,9 @@ class Run:
     def log(self, step: int, metrics: Scores) -> None:
         """Record a training step. One that isn't finite stops the run, before anything of it is saved."""
         for name, value in metrics.items():
-            skipped = self._scaler.is_enabled() and name.endswith("grad_norm")  # In fp16 an overflow now and then is normal.
+            skipped = self._scaler.is_enabled() and name.endswith(
+                "grad_norm"
+            )  # In fp16 an overflow now and then is normal.
             if not math.isfinite(value) and not skipped:
                 advice = "Nothing of it was saved. Try a lower --lr, or in place of fp16, --dtype bf16 or fp32."
                 _stop(f"{name} is not finite at step {step}. {advice}", status=1)
@@ -2075,10 +2112,9 @@ class Run:
         return self._due(step, self.args.eval_every)
 
     def report_dev(
-        self, step: int, scores: Scores, predictions: Sequence[Prediction], save: Callable[[Path], None]
+        self, step: int, scores: Scores, predictions: Sequence[Prediction], name: str, save: Callable[[Path], None]
     ) -> None:
-        """Record dev scores. If they are the best so far, have `save` write the model into best/."""
-        name = self.args.best_metric
+        """Record dev scores. If the one called `name` is the best so far, have `save` write the model into best/."""
         self._append("dev", step, scores)
         say(f"dev, step {step}: {_summary(scores)}")
         best = on_rank_zero(lambda: self.best and _read_stored(self.best / "scores.json")["scores"])
@@ -2092,7 +2128,9 @@ class Run:
             with self._replacing(self.out / "best") as folder:
                 save(folder)
                 if rank() == 0:
-                    _write_json(folder / "scores.json", {"format_version": FORMAT_VERSION, "step": step, "scores": scores})
+                    _write_json(
+                        folder / "scores.json", {"format_version": FORMAT_VERSION, "step": step, "scores": scores}
+                    )
 
     @property
     def best(self) -> Path | None:

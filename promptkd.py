@@ -41,7 +41,9 @@ class Args(common.Args):
     student: str = common.flag(MISSING, "Hub name or folder of the student")
     # The method
     prompt_length: int = common.flag(7, "m, the number of vectors in the teacher's soft prompt", low=1)
-    prompt_init: str = common.flag("Suppose you are a student.", "what the soft prompt starts as: a text, pad or random")
+    prompt_init: str = common.flag(
+        "Suppose you are a student.", "what the soft prompt starts as: a text, pad or random"
+    )
     prompt_lr: float | None = common.flag(None, "peak learning rate of the soft prompt (default: --lr)")
     guide_kl: Direction = common.flag("reverse", "reverse is KL(p_P || q), forward KL(q || p_P)")
     base_kl: Direction = common.flag("reverse", "reverse is KL(p_P || p_0), forward KL(p_0 || p_P)")
@@ -49,10 +51,14 @@ class Args(common.Args):
     teacher_dropout: bool = common.flag(False, "turn the teacher's dropout on in phase 2, as the published code does")
     exposure_bias: bool = common.flag(False, "report the ExAccErr curve of each --test, or else of the dev rows")
     exposure_samples: int = common.flag(3, "answers per prompt and model for --exposure-bias", low=1)
-    best_metric: Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"] = "rougeL"
+    best_metric: Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"] = common.flag(
+        "rougeL", "the dev score that picks best/; loss and divergence skip generating"
+    )
     # The optimizers
     lr: float = common.flag(5e-5, "peak learning rate")
-    schedule: Literal["constant", "linear", "cosine", "noam"] = common.flag("constant", "the rate's shape after warm-up")
+    schedule: Literal["constant", "linear", "cosine", "noam"] = common.flag(
+        "constant", "the rate's shape after warm-up"
+    )
     warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
     weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
     betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
@@ -336,7 +342,7 @@ def main(args: Args) -> None:
                 common.show_answer(examples[0], answers[0], student.tokenizer)
             if data.dev and run.eval_due(step):
                 generate = args.best_metric not in ("loss", "divergence")
-                run.report_dev(step, *evaluate(student, teacher, data.dev, args, generate), save)
+                run.report_dev(step, *evaluate(student, teacher, data.dev, args, generate), args.best_metric, save)
             run.checkpoint(step)
         run.save_final(save)
 

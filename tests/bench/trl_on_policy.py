@@ -1,0 +1,69 @@
+"""On-policy reverse-KL distillation with TRL's DistillationTrainer: the peer for kd.py. Needs `trl`."""
+
+import os
+import tempfile
+import time
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import DistillationConfig, DistillationTrainer
+
+from workload import DEVICE, DTYPE, flags, prompts, report
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.ticks = [time.perf_counter()]
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        torch.ones(1, device=DEVICE).item()  # waits for the device
+        self.ticks.append(time.perf_counter())
+
+
+def main() -> None:
+    parser = flags(__doc__)
+    parser.add_argument("--cache", choices=["static"], help="compiles generate() on a GPU")
+    args = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(args.student, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    stopwatch = Stopwatch()
+    with tempfile.TemporaryDirectory() as out:
+        trainer = DistillationTrainer(
+            model=AutoModelForCausalLM.from_pretrained(args.student, dtype=DTYPE),
+            teacher_model=AutoModelForCausalLM.from_pretrained(args.teacher, dtype=DTYPE),
+            processing_class=tokenizer,
+            train_dataset=Dataset.from_dict({"prompt": prompts(args, tokenizer)}),
+            callbacks=[stopwatch],
+            args=DistillationConfig(
+                output_dir=out,
+                max_steps=args.steps,
+                learning_rate=1e-12,
+                beta=1.0,
+                shuffle_dataset=False,
+                per_device_train_batch_size=args.micro_batch_size,
+                gradient_accumulation_steps=args.batch_size // args.micro_batch_size,
+                max_completion_length=args.max_new_tokens,
+                cache_implementation=args.cache,
+                pad_to_multiple_of=args.max_prompt_length if args.cache else None,  # one shape, one compilation
+                bf16=DEVICE.type == "cuda",
+                use_cpu=DEVICE.type == "cpu",
+                gradient_checkpointing=False,
+                disable_dropout=True,
+                logging_steps=1,
+                save_strategy="no",
+                report_to="none",
+                disable_tqdm=True,
+            ),
+        )
+        trainer.train()
+    key = "completions/mean_length"
+    tokens = [log[key] * args.batch_size for log in trainer.state.log_history if key in log]
+    seconds = [end - start for start, end in zip(stopwatch.ticks, stopwatch.ticks[1:])]
+    report(f"TRL, micro-batch {args.micro_batch_size}, {args.cache or 'dynamic'} cache", seconds, tokens)
+
+
+if __name__ == "__main__":
+    main()

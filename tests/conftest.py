@@ -1,0 +1,36 @@
+"""Tiny models and rows, built here, so that no test downloads anything."""
+
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import pytest
+import torch
+import transformers
+
+import helpers
+
+torch.set_num_threads(1)
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family, ...) is the folder of a small random model with its tokenizer."""
+    made = {}
+
+    def make(family="gpt2", seed=0, **options):
+        key = repr((family, seed, options))
+        if key not in made:
+            made[key] = str(tmp_path_factory.mktemp(family))
+            helpers.save_tiny(made[key], family, seed, **options)
+        return made[key]
+
+    return make
+
+
+@pytest.fixture
+def rows(tmp_path):
+    """Eleven prompts and answers of different lengths."""
+    return helpers.write_rows(tmp_path / "rows.jsonl", helpers.random_rows(11))

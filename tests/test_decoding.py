@@ -1,0 +1,94 @@
+"""The decoders of common.py under the scripts' sampling loop, against generate()."""
+
+import inspect
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+import common
+import kd
+import promptkd
+import rank_ft
+import seq2seq_ft
+import sft
+from helpers import DECODERS, END, examples_of, load, random_rows, reference
+
+EXAMPLES = examples_of(random_rows(12))
+
+
+def flags(**values):
+    return promptkd.Args(teacher="", student="", **{"max_new_tokens": 12} | values)
+
+
+def generated(folder, examples, **options):
+    model, answers = reference(folder, torch.float32), []
+    for example in examples:
+        ids = torch.tensor([example.prompt])
+        settings = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": END} | options
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0].tolist()
+        answers.append(out[1 if model.config.is_encoder_decoder else len(example.prompt) :])
+    return answers
+
+
+@pytest.mark.parametrize("family", [*DECODERS, "mistral", "mamba", "t5", "flan", "bart"])
+def test_greedy_equals_generate(tiny, family):
+    model = load(tiny(family))
+    for penalty in (1.0, 3.0):  # A random model mostly repeats itself; the penalty makes it wander, and end.
+        answers = promptkd.sample(model, EXAMPLES, (0, 0), flags(temperature=0, repetition_penalty=penalty))
+        assert answers == generated(tiny(family), EXAMPLES, repetition_penalty=penalty)
+
+
+@pytest.mark.parametrize("family", [*DECODERS, "t5", "bart"])
+def test_cached_sampling_equals_recomputing_everything(tiny, family):
+    model = load(tiny(family))
+    assert model._shell.decoder is not common.Decoder
+    cached = promptkd.sample(model, EXAMPLES, (0, 0), flags(temperature=2))
+    model._shell.decoder = common.Decoder
+    assert promptkd.sample(model, EXAMPLES, (0, 0), flags(temperature=2)) == cached
+    assert len(set(map(len, cached))) > 2  # so rows did leave the batch at different times
+    assert all(END not in answer[:-1] and (answer[-1] == END or len(answer) == 12) for answer in cached)
+
+
+def test_an_answer_depends_on_its_key_and_place_but_not_on_its_neighbours(tiny):
+    model = load(tiny())
+    together = promptkd.sample(model, EXAMPLES, (3, 7), flags())
+    assert [promptkd.sample(model, [example], (3, 7), flags())[0] for example in EXAMPLES] == together
+    assert promptkd.sample(model, EXAMPLES, (3, 8), flags()) != together
+    assert promptkd.sample(model, [], (3, 7), flags()) == []
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"temperature": 0.6}, {"top_k": 4}, {"top_p": 0.7}, {"temperature": 1.5, "top_k": 8, "top_p": 0.8}]
+)
+def test_frequencies_match_the_distribution(tiny, settings):
+    args, count = flags(max_new_tokens=1, **settings), 6000
+    logits = reference(tiny())(torch.tensor([EXAMPLES[0].prompt])).logits[:, -1]
+    logits = transformers.TopKLogitsWarper(args.top_k or 99)(None, logits / args.temperature)
+    expected = transformers.TopPLogitsWarper(args.top_p)(None, logits).softmax(-1)[0]
+    answers = promptkd.sample(load(tiny()), [replace(EXAMPLES[0], place=i) for i in range(count)], (0, 1), args)
+    found = torch.tensor(answers)[:, 0].bincount(minlength=16) / count
+    assert ((found - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
+
+
+def test_sampling_has_no_dropout_and_sees_the_latest_weights(tiny):
+    model, args = load(tiny(), dropout=0.5, activation_checkpointing=True), flags(temperature=0, repetition_penalty=3)
+    model(common.Batch(EXAMPLES), dropout=True)
+    before = promptkd.sample(model, EXAMPLES, (0, 0), args)
+    assert before == generated(tiny(), EXAMPLES, repetition_penalty=3.0)
+    for name, weight in reference(tiny(seed=1), torch.float32).named_parameters():
+        model.weights[f"hf.{name}"].data.copy_(weight)
+    assert promptkd.sample(model, EXAMPLES, (0, 0), args) == generated(tiny(seed=1), EXAMPLES, repetition_penalty=3.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "scripts"),
+    [
+        ("kl", [kd]),
+        *((name, [kd, sft, seq2seq_ft]) for name in ("pick", "sample")),
+        *((name, [kd, sft, seq2seq_ft, rank_ft]) for name in ("adamw", "learning_rate", "update")),
+    ],
+)
+def test_the_copies_of_a_function_are_identical(name, scripts):
+    assert {inspect.getsource(getattr(script, name)) for script in scripts} == {inspect.getsource(getattr(promptkd, name))}
