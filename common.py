@@ -1003,7 +1003,7 @@ class _Network(nn.Module):
             caught.append(hidden[0])
             return hidden[0][:, :0]  # The head gets no positions, and so costs nothing.
 
-        skip_head = self.hf.get_output_embeddings().register_forward_pre_hook(catch) if self.split_head else None
+        skip_head = self.linear_head.register_forward_pre_hook(catch) if self.linear_head else None
         stack, name = (self.hf.get_decoder(), "decoder_input_ids") if self.seq2seq else (self.hf, "input_ids")
         with skip_head or nullcontext(), self._embedding(stack, ids, vectors) as ids:
             output = self.hf(**{name: ids, "use_cache": False} | inputs)
@@ -1024,8 +1024,13 @@ class _Network(nn.Module):
         hidden, _ = self.run(_pad(rows, on)[0], vectors, **self.encode(batch.examples))  # Causal, so no mask.
         return hidden[row, column]
 
+    @property
+    def linear_head(self) -> nn.Linear | None:
+        """None on the general path, where `forward` gives the model's own logits in place of hidden states."""
+        return self.hf.get_output_embeddings() if self.split_head else None
+
     def head(self, hidden: Tensor) -> Tensor:
-        return self.after_head(self.hf.get_output_embeddings()(hidden)) if self.split_head else hidden
+        return self.after_head(self.linear_head(hidden)) if self.linear_head else hidden
 
     def after_head(self, logits: Tensor) -> Tensor:
         """What some models do to their logits: BART adds a bias, Cohere and Granite scale, Gemma 2 caps."""
@@ -1061,7 +1066,9 @@ def _choose_paths(net: _Network, dtype: torch.dtype) -> list[str]:
         raise Mistake(f"its logits are not finite in {dtype}; try --dtype bf16 or fp32")
     if not agrees(lambda: net(Batch([Example([5, 3, 6], [4])])), own[:1]) and dtype.itemsize > 2:
         raise Mistake("it looks ahead at later tokens, so it is not a causal language model")
-    with suppress(AttributeError):  # Large logits show a soft cap that the model's own might not.
+    if (
+        type(net.hf.get_output_embeddings()) is nn.Linear
+    ):  # Large logits show a soft cap that the model's own might not.
         ramp = torch.linspace(-50, 50, own.shape[-1], device=net.device)
         with net.hf.get_output_embeddings().register_forward_hook(lambda _, __, out: ramp.expand_as(out).clone()):
             net.split_head = agrees(lambda: net.after_head(ramp), net(Batch(examples))[0])
@@ -1223,6 +1230,9 @@ class Model:
         say(f"{name}: {total:,} parameters, {share}; {str(self.dtype)[6:]} on {world_size()} x {device().type}")
         # The model's structure with no weights in it, for `_plain_copy` to fill.
         self._shell = copy.deepcopy(net, {id(w): nn.Parameter(w.new_empty(0), False) for w in net.parameters()})
+        for linear in self._shell.hf.modules():
+            if type(linear) in (nn.Linear, Conv1D) and device().type == "cpu" and torch.backends.mkl.is_available():
+                linear.forward = partial(_linear_for_few_rows, linear)
         return net
 
     def _receive(self, name: str, trained: bool) -> _Network:
@@ -1257,8 +1267,11 @@ class Model:
     def head(self, hidden: Tensor) -> Tensor:
         """[n, D] -> [n, V], in float32."""
         with _autocast(device(), self.dtype):
-            logits = self._net.head(hidden)
-        return (logits if self.width is None else logits[:, : self.width]).float()
+            return self._logits(self._net.linear_head(hidden) if self._net.linear_head else hidden)
+
+    def _logits(self, raw: Tensor) -> Tensor:
+        logits = self._net.after_head(raw.float()) if self._net.split_head else raw.float()
+        return logits if self.width is None else logits[:, : self.width]
 
     def accumulate(self, batches: Sequence[T]) -> Iterator[T]:
         """Go through a step's micro-batches, after which the gradients are averaged over the ranks."""
@@ -1352,32 +1365,39 @@ def chunked(function: Callable[..., dict[str, Tensor]], *inputs: Logits | Tensor
     """
     models = [x.model if isinstance(x, Logits) else None for x in inputs]
     tensors = [x.hidden if isinstance(x, Logits) else x for x in inputs]
+    heads = [model._net.linear_head if model else None for model in models]
     live = [i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
-    heads = [m._net.hf.get_output_embeddings() for i in live if (m := models[i]) and m._net.split_head]
-    weights = [weight for head in dict.fromkeys(heads) for weight in head.parameters() if weight.requires_grad]
+    weights = [w for i in live if (head := heads[i]) for w in head.parameters() if w.requires_grad]
+    gradients = {x: torch.zeros_like(x) for x in [*(tensors[i] for i in live), *weights]}
     size = max(1, _CHUNK_LOGITS[device().type] // max(m.config.get_text_config().vocab_size for m in models if m))
-    sums: Counter[str] = Counter()
-    by_position, by_weight = [list[Tensor]() for _ in live], list[Tensor]()
-    for chunk in zip(*(x.detach().split(size) for x in tensors), strict=True):
-        parts = [x.detach().requires_grad_(i in live) for i, x in enumerate(chunk)]
-        arguments = []
-        for x, model in zip(parts, models, strict=True):
-            with torch.set_grad_enabled(x.requires_grad):
-                arguments.append(model.head(x) if model else x)
-        values = function(*arguments)
+    sums: dict[str, Any] = Counter()
+    for start in range(0, max(1, len(tensors[0])), size):
+        chunk = [x.detach()[start : start + size] for x in tensors]
+        with torch.no_grad(), _autocast(device(), next(model.dtype for model in models if model)):
+            raw = [head(x) if head else x for head, x in zip(heads, chunk, strict=True)]
+        leaves = [raw[i].requires_grad_() for i in live]
+        values = function(*(model._logits(x) if model else x for model, x in zip(models, raw, strict=True)))
         sums.update({name: value.detach().sum() for name, value in values.items()})
-        if live:
-            gradients = torch.autograd.grad(values["loss"].sum(), [parts[i] for i in live] + weights)
-            for pieces, gradient in zip(by_position, gradients, strict=False):
-                pieces.append(gradient)
-            new = gradients[len(live) :]
-            by_weight = [total.add_(g) for total, g in zip(by_weight, new, strict=True)] if by_weight else list(new)
-            del gradients, new
-    result: dict[str, Any] = dict(sums)
+        for i, gradient in zip(live, torch.autograd.grad(values["loss"].sum(), leaves) if live else (), strict=True):
+            head = heads[i]
+            gradients[tensors[i]][start : start + size] += (
+                _through_head(head, chunk[i], gradient, gradients) if head else gradient
+            )
     if live:
-        known = [torch.cat(pieces) for pieces in by_position] + by_weight
-        result["loss"] = _KnownGradient.apply(result["loss"], known, *(tensors[i] for i in live), *weights)
-    return result
+        sums["loss"] = _KnownGradient.apply(sums["loss"], list(gradients.values()), *gradients)
+    return dict(sums)
+
+
+@torch.no_grad()
+def _through_head(head: nn.Linear, hidden: Tensor, upstream: Tensor, gradients: dict[Tensor, Tensor]) -> Tensor:
+    """A linear layer's backward pass, adding in place where autograd would make a new [V, D] for every chunk."""
+    if head.weight in gradients and upstream.dtype == torch.float32:
+        gradients[head.weight].addmm_(upstream.T, hidden)
+    elif head.weight in gradients:
+        gradients[head.weight] += upstream.T @ hidden.to(upstream.dtype)
+    if head.bias in gradients:
+        gradients[head.bias] += upstream.sum(0)
+    return upstream @ head.weight.to(upstream.dtype)
 
 
 # ======================================================================================================================
@@ -1714,6 +1734,13 @@ def _merge_peft_adapter(hf: Any, name: str) -> None:
 # ======================================================================================================================
 
 
+def _linear_for_few_rows(linear: Any, x: Tensor) -> Tensor:
+    """MKL, torch's choice on x86, is slow with as few rows as decoding has. oneDNN is about twice as fast there."""
+    if torch.is_grad_enabled() or x.dtype != torch.float32 or not 0 < x.shape[:-1].numel() <= 64:
+        return type(linear).forward(linear, x)
+    return torch.ops.mkldnn._linear_pointwise(x, _matrix(linear), linear.bias, "none", [], "")
+
+
 class Decoder:
     """Gives each row's next logits; the caller picks the tokens. This one has no cache, and so fits any model."""
 
@@ -1960,7 +1987,7 @@ class Run:
                 "it holds files but no run of ours, so choose another", OSError, ValueError, LookupError, TypeError
             ):
                 stored = _read_stored(self.out / "config.json")
-                stored["script"], stored["flags"], stored["data"]  # noqa: B018
+                stored["script"], stored["flags"], stored["data"]
         if self.args.report_to and not importlib.util.find_spec(self.args.report_to):
             raise Mistake(f"--report-to needs a package: pip install {self.args.report_to}")
         self.out.mkdir(parents=True, exist_ok=True)

@@ -4,11 +4,10 @@ import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+import helpers
 import pytest
 import torch
 import transformers
-
-import helpers
 
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()

@@ -243,13 +243,20 @@ def dense_kl(p_logits, q_logits):
 
 def dense_adamw(parameters, lr):
     parameters = list(parameters)
-    groups = [{"params": [p for p in parameters if (p.ndim > 1) == decays], "weight_decay": 0.01 * decays} for decays in (True, False)]
+    groups = [
+        {"params": [p for p in parameters if (p.ndim > 1) == decays], "weight_decay": 0.01 * decays}
+        for decays in (True, False)
+    ]
     return torch.optim.AdamW(groups, lr=lr)
 
 
 def assert_same_weights(ours, expected, start):
     """Compared by how far they moved. Adam blows up the rounding in a gradient that should be 0, so not one by one."""
-    triples = [(ours[k].double(), expected[k], start[k]) for k in expected if not k.endswith(("c_attn.bias", "k_proj.bias", "query_key_value.bias"))]
+    triples = [
+        (ours[k].double(), expected[k], start[k])
+        for k in expected
+        if not k.endswith(("c_attn.bias", "k_proj.bias", "query_key_value.bias"))
+    ]
     error = sum((a - b).square().sum() for a, b, _ in triples).sqrt()
     moved = sum((b - c).square().sum() for _, b, c in triples).sqrt()
     assert error < 2e-3 * moved

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from helpers import DECODERS, END, examples_of, load, random_rows, reference
 
 import common
 import kd
@@ -13,7 +14,6 @@ import promptkd
 import rank_ft
 import seq2seq_ft
 import sft
-from helpers import DECODERS, END, examples_of, load, random_rows, reference
 
 EXAMPLES = examples_of(random_rows(12))
 
@@ -91,4 +91,6 @@ def test_sampling_has_no_dropout_and_sees_the_latest_weights(tiny):
     ],
 )
 def test_the_copies_of_a_function_are_identical(name, scripts):
-    assert {inspect.getsource(getattr(script, name)) for script in scripts} == {inspect.getsource(getattr(promptkd, name))}
+    assert {inspect.getsource(getattr(script, name)) for script in scripts} == {
+        inspect.getsource(getattr(promptkd, name))
+    }

@@ -3,12 +3,22 @@
 import pytest
 import torch
 import transformers
+from helpers import (
+    DECODERS,
+    SMALL,
+    VOCABULARY,
+    dense_kl,
+    dense_logits,
+    examples_of,
+    labels_of,
+    load,
+    our_logits,
+    random_rows,
+    reference,
+)
 from torch.testing import assert_close
 
 import common
-from helpers import (
-    DECODERS, SMALL, VOCABULARY, dense_kl, dense_logits, examples_of, labels_of, load, our_logits, random_rows, reference,
-)
 
 EXAMPLES = examples_of(random_rows(5))
 MORE = ["mistral", "cohere", "granite", "phi", "mamba", "t5", "flan", "mt5", "bart"]
@@ -17,7 +27,9 @@ MORE = ["mistral", "cohere", "granite", "phi", "mamba", "t5", "flan", "mt5", "ba
 @pytest.mark.parametrize("family", DECODERS + MORE)
 def test_logits_of_a_batch_are_those_of_each_row_alone(tiny, family):
     model = load(tiny(family))
-    assert_close(our_logits(model, EXAMPLES), dense_logits(reference(tiny(family)), EXAMPLES).float(), atol=1e-4, rtol=0)
+    assert_close(
+        our_logits(model, EXAMPLES), dense_logits(reference(tiny(family)), EXAMPLES).float(), atol=1e-4, rtol=0
+    )
     assert model._net.split_head
     assert model._net.packed == (family not in ("bloom", "mamba", "t5", "flan", "mt5", "bart"))
 
@@ -61,16 +73,24 @@ def test_a_head_that_we_cannot_reproduce_takes_the_general_path(tiny, monkeypatc
     model = load(folder)
     assert "without a chunked output head" in capsys.readouterr().out
     batch = common.Batch(EXAMPLES)
-    loss = common.chunked(lambda q, y: {"loss": torch.nn.functional.cross_entropy(q, y, reduction="none")}, model(batch), batch.labels)
-    expected = torch.nn.functional.cross_entropy(dense_logits(reference(folder), EXAMPLES), labels_of(EXAMPLES), reduction="sum")
+    loss = common.chunked(
+        lambda q, y: {"loss": torch.nn.functional.cross_entropy(q, y, reduction="none")}, model(batch), batch.labels
+    )
+    expected = torch.nn.functional.cross_entropy(
+        dense_logits(reference(folder), EXAMPLES), labels_of(EXAMPLES), reduction="sum"
+    )
     assert loss["loss"].item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_packed_rows_that_leak_are_noticed_at_load(tiny, monkeypatch, capsys):
-    monkeypatch.setattr(common._PackedRows, "attend", lambda _, __, q, k, v, options: common._attention(q, k, v, None, options))
+    monkeypatch.setattr(
+        common._PackedRows, "attend", lambda _, __, q, k, v, options: common._attention(q, k, v, None, options)
+    )
     model = load(tiny("llama"))
     assert "without packed rows" in capsys.readouterr().out
-    assert_close(our_logits(model, EXAMPLES), dense_logits(reference(tiny("llama")), EXAMPLES).float(), atol=1e-4, rtol=0)
+    assert_close(
+        our_logits(model, EXAMPLES), dense_logits(reference(tiny("llama")), EXAMPLES).float(), atol=1e-4, rtol=0
+    )
 
 
 def test_trained_weights_are_fp32_whatever_was_stored_and_frozen_ones_are_not(tiny, tmp_path):

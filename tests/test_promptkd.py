@@ -3,15 +3,33 @@ import math
 
 import pytest
 import torch
+from helpers import (
+    DECODERS,
+    VOCABULARY,
+    assert_golden,
+    assert_same_weights,
+    dense_adamw,
+    dense_kl,
+    dense_logits,
+    examples_of,
+    golden_inputs,
+    labels_of,
+    load,
+    metrics,
+    random_rows,
+    read_lines,
+    reference,
+    results,
+    run,
+    tokenizer_flag,
+    weights,
+    write_rows,
+)
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import common
 import promptkd
-from helpers import (
-    DECODERS, VOCABULARY, assert_golden, assert_same_weights, dense_adamw, dense_kl, dense_logits, examples_of,
-    golden_inputs, labels_of, load, metrics, random_rows, read_lines, reference, results, run, tokenizer_flag, weights, write_rows,
-)
 
 
 def flags(**values):
@@ -186,4 +204,13 @@ def test_prompts_alone_are_enough_to_learn_from(tiny, tmp_path):
 def test_the_soft_prompt_counts_toward_the_teachers_positions(tiny, rows, tmp_path):
     short = tiny(max_position_embeddings=16)
     with pytest.raises(common.Mistake, match="need 19 positions, but the model has 16"):
-        run(promptkd, tmp_path / "run", teacher=short, student=short, train=rows, max_prompt_length=10, max_new_tokens=5, prompt_length=4)
+        run(
+            promptkd,
+            tmp_path / "run",
+            teacher=short,
+            student=short,
+            train=rows,
+            max_prompt_length=10,
+            max_new_tokens=5,
+            prompt_length=4,
+        )

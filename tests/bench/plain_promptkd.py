@@ -10,7 +10,6 @@ import time
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from workload import DEVICE, DTYPE, flags, prompts, report
 
 SOFT_PROMPT_LENGTH = 7
@@ -44,7 +43,7 @@ def main() -> None:
             **batch, do_sample=True, top_k=0, max_new_tokens=args.max_new_tokens, pad_token_id=eos, eos_token_id=eos
         )[:, batch.input_ids.shape[1] :]
         ids, mask = torch.full((len(texts), length), eos), torch.zeros(len(texts), length)
-        for row, (prompt, response) in enumerate(zip(tokenizer(texts).input_ids, sampled.tolist())):
+        for row, (prompt, response) in enumerate(zip(tokenizer(texts).input_ids, sampled.tolist(), strict=True)):
             sequence = prompt + (response[: response.index(eos) + 1] if eos in response else response)
             ids[row, : len(sequence)] = torch.tensor(sequence)
             mask[row, len(prompt) - 1 : len(sequence) - 1] = 1

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from itertools import pairwise
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -10,7 +11,6 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DistillationConfig, DistillationTrainer
-
 from workload import DEVICE, DTYPE, flags, prompts, report
 
 
@@ -61,7 +61,7 @@ def main() -> None:
         trainer.train()
     key = "completions/mean_length"
     tokens = [log[key] * args.batch_size for log in trainer.state.log_history if key in log]
-    seconds = [end - start for start, end in zip(stopwatch.ticks, stopwatch.ticks[1:])]
+    seconds = [end - start for start, end in pairwise(stopwatch.ticks)]
     report(f"TRL, micro-batch {args.micro_batch_size}, {args.cache or 'dynamic'} cache", seconds, tokens)
 
 

@@ -1,4 +1,4 @@
-"""The flags, prompts and one-line report that the yardsticks share."""
+"""The flags, rows and one-line report that every side of the benchmark shares."""
 
 import argparse
 import gzip
@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
-WARM_UP_STEPS = 2
+WARM_UP_STEPS = 2 if DEVICE.type == "cuda" else 1
 
 # cuDNN attention plans afresh for every new length, which would slow the peers' sampling unfairly.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -30,11 +30,11 @@ def flags(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def prompts(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    """The file's first prompts that fit, in the Alpaca layout, in file order."""
-    texts: list[str] = []
-    with (gzip.open if args.train.endswith(".gz") else open)(args.train, "rt", encoding="utf-8") as rows:
-        for row in map(json.loads, rows):
+def rows(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, answers: bool = False) -> list[dict[str, str]]:
+    """The file's first prompts that fit, in the Alpaca layout and in order. With `answers`, those must fit too."""
+    found: list[dict[str, str]] = []
+    with (gzip.open if args.train.endswith(".gz") else open)(args.train, "rt", encoding="utf-8") as lines:
+        for row in map(json.loads, lines):
             context = row.get("context") or row.get("input")
             text = (
                 "Below is an instruction that describes a task. "
@@ -43,26 +43,30 @@ def prompts(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> lis
                 + (f"### Input:\n{context}\n\n" if context else "")
                 + "### Response:\n"
             )
-            if len(tokenizer.encode(text)) <= args.max_prompt_length:
-                texts.append(text)
-            if len(texts) == args.steps * args.batch_size:
-                break
-    return texts
+            answer = row.get("response") or row.get("output") if answers else ""
+            if (
+                len(tokenizer.encode(text)) <= args.max_prompt_length
+                and len(tokenizer.encode(answer)) < args.max_new_tokens
+            ):
+                found.append({"prompt": text, "completion": answer})
+            if len(found) == args.steps * args.batch_size:
+                return found
+    raise SystemExit(f"{args.train} has only {len(found)} rows that fit; lower --steps")
 
 
-def report(name: str, seconds: list[float], response_tokens: list[float]) -> None:
-    seconds, response_tokens = seconds[WARM_UP_STEPS:], response_tokens[WARM_UP_STEPS:]
+def prompts(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    return [row["prompt"] for row in rows(args, tokenizer)]
+
+
+def report(name: str, seconds: list[float], tokens: list[float], peak_gib: float | None = None) -> None:
+    seconds, tokens = seconds[WARM_UP_STEPS:], tokens[WARM_UP_STEPS:]
     on_gpu = DEVICE.type == "cuda"
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(
-        json.dumps(
-            {
-                "name": name,
-                "step_seconds": round(statistics.median(seconds), 3),
-                "response_tokens_per_step": round(statistics.mean(response_tokens)),
-                "response_tokens_per_second": round(sum(response_tokens) / sum(seconds), 1),
-                "peak_gib": round(peak / 2**30, 2),
-            }
-        ),
-        flush=True,
-    )
+    figures = {
+        "name": name,
+        "step_seconds": seconds,
+        "tokens_per_step": statistics.mean(tokens),
+        "tokens_per_second": sum(tokens) / sum(seconds),
+        "peak_gib": peak_gib or peak / 2**30,
+    }
+    print(json.dumps(figures), flush=True)

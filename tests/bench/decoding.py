@@ -1,0 +1,72 @@
+"""Decoding alone: our loops, or generate(), on the same batches of prompts."""
+
+import sys
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from workload import DEVICE, DTYPE, flags, prompts, report
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+
+def ours(args, seq2seq):
+    import common
+    import seq2seq_ft
+
+    settings = seq2seq_ft.Args(
+        model=args.student,
+        max_prompt_length=args.max_prompt_length,
+        max_new_tokens=args.max_new_tokens,
+        temperature=float(args.mode == "sampled"),
+        beams=4 if args.mode == "beam" else 1,
+        dtype="bf16" if DEVICE.type == "cuda" else "fp32",
+    )
+    model = common.Model(args.student, settings, trained=False, seq2seq=seq2seq)
+    model.load()
+
+    def decode(texts, step):
+        examples = [common.Example(model.tokenizer.encode(text), [], place=i) for i, text in enumerate(texts)]
+        if args.mode == "beam":
+            return seq2seq_ft.beam_search(model, examples, settings)
+        return seq2seq_ft.sample(model, examples, (0, step), settings)  # the same in every script
+
+    return decode
+
+
+def theirs(args, seq2seq):
+    tokenizer = AutoTokenizer.from_pretrained(args.student, padding_side="right" if seq2seq else "left")
+    tokenizer.pad_token, end = tokenizer.pad_token or tokenizer.eos_token, tokenizer.eos_token_id
+    kind = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
+    model = kind.from_pretrained(args.student, dtype=DTYPE).to(DEVICE).eval()
+    options = {"greedy": {}, "sampled": {"do_sample": True, "top_k": 0}, "beam": {"num_beams": 4}}[args.mode]
+
+    def decode(texts, step):
+        batch = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
+        out = model.generate(**batch, **options, max_new_tokens=args.max_new_tokens, pad_token_id=end)
+        answers = out[:, 1 if seq2seq else batch.input_ids.shape[1] :].tolist()
+        return [answer[: answer.index(end) + 1] if end in answer else answer for answer in answers]
+
+    return decode
+
+
+def main() -> None:
+    parser = flags(__doc__)
+    parser.add_argument("side", choices=["ours", "generate"])
+    parser.add_argument("mode", choices=["greedy", "sampled", "beam"])
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    decode = (ours if args.side == "ours" else theirs)(
+        args, AutoConfig.from_pretrained(args.student).is_encoder_decoder
+    )
+    texts, seconds, tokens = prompts(args, AutoTokenizer.from_pretrained(args.student)), [], []
+    for step in range(args.steps):
+        start = time.perf_counter()
+        tokens.append(sum(map(len, decode(texts[step * args.batch_size : (step + 1) * args.batch_size], step))))
+        seconds.append(time.perf_counter() - start)
+    report("ours" if args.side == "ours" else "generate()", seconds, tokens)
+
+
+if __name__ == "__main__":
+    main()
