@@ -14,7 +14,6 @@ import fcntl
 import glob
 import gzip
 import hashlib
-import importlib.util
 import inspect
 import json
 import math
@@ -48,10 +47,10 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 import transformers
 from datasets.arrow_writer import ArrowWriter
-from rouge_score import rouge_scorer, tokenize, tokenizers
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.parallel import DistributedDataParallel
@@ -82,7 +81,8 @@ def _blame(what: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except (Mistake, *kinds) as error:
-        raise Mistake(f"{what}: {str(error).strip()[:800]}") from None
+        text = str(error).strip().replace("the argument `trust_remote_code=True`", "--trust-remote-code")
+        raise Mistake(f"{what}: {text[:800]}") from None
 
 
 def flag(default: Any, help: str, low: float = 0, high: float = math.inf, free: bool = False) -> Any:
@@ -137,27 +137,31 @@ def launch(main: Callable[[T], None], kind: type[T]) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
-    if "RANK" in os.environ:
-        _join_ranks()
     try:
+        if "RANK" in os.environ:
+            _join_ranks()
         main(parse_flags(kind, description=sys.modules[main.__module__].__doc__))
     except Mistake as mistake:
         _stop(str(mistake), status=2)
-    except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
-            raise
-        sys.exit(
-            "error: out of memory. Lower --micro-batch-size or --eval-batch-size, or add --activation-checkpointing "
-            "or --parallel fsdp, and the run resumes. In a new run, lower --batch-size, --max-prompt-length or "
-            "--max-new-tokens, or use --tune lora."
-        )
+    except (RuntimeError, MemoryError, OSError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error):
+            sys.exit(
+                "error: out of memory. Lower --micro-batch-size or --eval-batch-size, or add --parallel fsdp or "
+                "--activation-checkpointing, and the run resumes. In a new run, lower --batch-size, "
+                "--max-prompt-length or --max-new-tokens, or use --tune lora."
+            )
+        if isinstance(error, OSError):
+            sys.exit(f"error: {error}. What was saved before is whole, and the same command resumes the run.")
+        raise
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
 
 
 def _stop(message: str, status: int) -> NoReturn:
-    if rank() > 0:  # Rank 0 has almost surely found it too, and torchrun then ends this rank before it speaks.
+    if (
+        os.environ.get("LOCAL_RANK", "0") != "0"
+    ):  # Rank 0 has almost surely found it too, and torchrun then ends this one.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(10)
     print(f"error: {message}", file=sys.stderr, flush=True)
@@ -166,6 +170,8 @@ def _stop(message: str, status: int) -> NoReturn:
 
 def _join_ranks(**options: Any) -> None:
     if torch.cuda.is_available():
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
+            raise Mistake(f"--nproc_per_node is over the {gpus} GPUs here. Lower it, or set CUDA_VISIBLE_DEVICES=''")
         torch.cuda.set_device(device())
     # Python objects travel over gloo. The other ranks wait while rank 0 tokenises, which can take long.
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
@@ -298,15 +304,19 @@ def _read_json(file: TextIO) -> Iterator[tuple[str, Any]]:
     parse = partial(json.loads, parse_int=str, parse_float=str, parse_constant=lambda _: None)  # 1.50 stays "1.50"
     start = file.read(4096).lstrip()
     file.seek(0)
-    if start.startswith(("[", "{\n")):  # one document, whatever the file is called
-        document = parse(file.read())
-        yield from ((f"row {n}", row) for n, row in enumerate(document if start[0] == "[" else [document], 1))
+    if start.startswith("["):  # one array, whatever the file is called
+        yield from ((f"row {n}", row) for n, row in enumerate(parse(file.read()), 1))
         return
     for number, line in enumerate(_lines(file), 1):
         try:
-            yield f"line {number}", parse(line) if line.strip() else {}
+            row = parse(line) if line.strip() else {}
         except json.JSONDecodeError as error:
-            raise Mistake(f"line {number} is not JSON ({error.msg}, column {error.colno}); mend or remove it") from None
+            advice = "give one object a line, or one array of objects"
+            raise Mistake(f"line {number} is not JSON ({error.msg}, column {error.colno}); {advice}") from None
+        lengths = {len(x) if isinstance(x, list) else 0 for x in row.values()} if isinstance(row, dict) else {0}
+        if number == 1 and len(lengths) == 1 and max(lengths) > 1 and row.keys() & _ANSWER_FIELDS:
+            raise Mistake("line 1 seems to hold whole columns; give one object for each row")
+        yield f"line {number}", row
 
 
 def _read_table(file: TextIO, separators: str, known: set[str]) -> Iterator[tuple[str, Any]]:
@@ -325,7 +335,12 @@ def _read_table(file: TextIO, separators: str, known: set[str]) -> Iterator[tupl
     header = names(first, separator)
     if not known & set(header):
         raise Mistake(f"no header names a field that we know; found {top[first].strip()[:200]!r}. See --columns")
-    reader = csv.reader(chain(top[first + 1 :], lines), delimiter=separator, strict=True)
+    if len(set(named := list(filter(None, header)))) < len(named):
+        raise Mistake(f"the header has a field twice: {header}; rename one")
+    spaced = (
+        top[first].count(separator + " ") == len(header) - 1 > 0
+    )  # typed as `prompt, completion`, and so the rows will be
+    reader = csv.reader(chain(top[first + 1 :], lines), delimiter=separator, strict=True, skipinitialspace=spaced)
     while True:
         where = f"line {first + reader.line_num + 2}"
         with _blame(f"{where} has a stray or unclosed quote, or a huge cell", csv.Error):
@@ -338,7 +353,7 @@ def _read_table(file: TextIO, separators: str, known: set[str]) -> Iterator[tupl
             raise Mistake(f"{where} has {len(cells)} cells, the header {len(header)}; quote cells with {separator!r}")
         if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
             raise Mistake(f"{where} opens a quote that swallows the next rows; close it, or save as JSON Lines")
-        yield where, [(name, cell) for name, cell in zip(header, cells, strict=False) if name]
+        yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
 def _read_source(source: str, known: set[str], split: str) -> Iterator[tuple[str, Any]]:
@@ -362,25 +377,28 @@ def _read_source(source: str, known: set[str], split: str) -> Iterator[tuple[str
         raise Mistake(f"unknown kind of file. Its name must end in one of {', '.join(_SUFFIXES)}")
 
 
+def _tidy_row(found: Any, renamed: dict[str, str]) -> Row:
+    if not isinstance(found, dict):
+        raise Mistake("this is not an object with named fields; see examples/prepare.py")
+    row = {name.strip().lower(): value for name, value in found.items()}
+    if len(row) < len(found):
+        raise Mistake(f"a field stands twice among {list(found)}; rename one")
+    if sum(len(str(value)) for value in row.values()) > _MAX_ROW_CHARACTERS:
+        raise Mistake(f"this is over the limit of {_MAX_ROW_CHARACTERS:,} characters a row; split it")
+    kept = {name: value for name, value in row.items() if name not in renamed}
+    return kept | {new: row[old] for old, new in renamed.items() if old in row}
+
+
 def read_rows(sources: Iterable[str], args: DataArgs, split: str = "train") -> Iterator[tuple[str, Row]]:
     """Each row that isn't blank, with lower-case field names, and where it stands."""
     renamed = {old.strip(): new.strip() for new, old in (pair.lower().split("=", 1) for pair in args.columns)}
     known = {*_HEADER_NAMES, *renamed, *_template_fields(args.template), *_template_fields(args.target)}
     for source in chain.from_iterable(map(_find_files, sources)):
-        with _blame(source, OSError, EOFError, ValueError, zlib.error):
+        with _blame(source, OSError, EOFError, ValueError, RecursionError, csv.Error, zlib.error):
             try:
                 for where, found in _read_source(source, known, split):
-                    if not isinstance(found, dict) and not source.lower().removesuffix(".gz").endswith("sv"):
-                        raise Mistake(f"{where} is not an object with named fields; see examples/prepare.py")
-                    pairs = list(found.items()) if isinstance(found, dict) else found
-                    row = {name.strip().lower(): value for name, value in pairs}
-                    if len(row) < len(pairs):
-                        raise Mistake(f"{where} has a field twice: {[name for name, _ in pairs]}; rename one")
-                    if sum(len(str(value)) for value in row.values()) > _MAX_ROW_CHARACTERS:
-                        raise Mistake(f"{where} is over the limit of {_MAX_ROW_CHARACTERS:,} characters a row")
-                    row = {name: value for name, value in row.items() if name not in renamed} | {
-                        new: row[old] for old, new in renamed.items() if old in row
-                    }
+                    with _blame(where):
+                        row = _tidy_row(found, renamed)
                     if any(value is not None and str(value).strip() for value in row.values()):
                         yield f"{source}, {where}", row
             except UnicodeDecodeError:
@@ -430,7 +448,7 @@ def _turns(row: Row) -> list[Row]:
     """A conversation in OpenAI's or ShareGPT's layout, as role and content."""
     with _blame("a conversation is a list of turns with role and content", ValueError, LookupError, TypeError):
         found = row.get("messages") or row["conversations"]
-        preamble = [as_text(row.get("system")), row["tools"] if isinstance(row.get("tools"), str) else ""]
+        preamble = [as_text(row.get("system")), as_text(row.get("tools"))]
         system = "\n\n".join(text for text in preamble if text not in ("", "[]"))
         turns = [{"role": "system", "content": system}] if system else []
         for turn in json.loads(found) if isinstance(found, str) else found:
@@ -439,57 +457,84 @@ def _turns(row: Row) -> list[Row]:
             content = as_text(turn["content"] if "content" in turn else turn["value"]).strip()
             if _ROLES.get(role, role) not in ("system", "user", "assistant", "tool") or turn.get("tool_calls"):
                 raise Mistake(f"can't read the turn by {role!r}; give text by system, user, assistant or tool")
+            if as_text(turn.get("weight")) not in ("", "1"):
+                raise Mistake("a turn has a `weight`, but every assistant turn carries loss here; remove it")
             turns.append({"role": _ROLES.get(role, role), "content": content})
     return turns
 
 
 def _label_word(answer: str, labels: Sequence[str]) -> str:
     words = {"false": 0, "true": 1} | {name: i for i in range(len(labels)) for name in (str(i), f"{i}.0")}
-    words |= {word.lower(): i for i, word in enumerate(labels) if word.lower() not in words}
+    words |= {word.lower(): i for i, word in enumerate(labels) if word.lower() not in words and not word.isdigit()}
     if words.get(answer.strip().lower(), len(labels)) >= len(labels):
         raise Mistake(f"the target {answer[:50]!r} is not an index into --labels {' '.join(labels)}")
     return labels[words[answer.strip().lower()]]
 
 
-def _standardise(row: Row, args: DataArgs) -> tuple[Row, list[str] | None]:
-    """Any layout as one of `messages`, `instruction`, `prompt` or `text`, and its answers (None: no such field)."""
+def _layout(row: Row, args: DataArgs) -> str:
+    """How to read a row: template, messages, text, cot, or the name of its prompt's field."""
+    if _template_fields(args.template):
+        return "template"
+    if row.get("messages") or row.get("conversations"):
+        return "messages"
     answered = [name for name, answers in _ANSWER_FIELDS.items() if name in row and row.keys() & answers]
     layout = next((name for name in (*answered, "text", *_ANSWER_FIELDS) if name in row), None)
-    names = _ANSWER_FIELDS.get(layout or "", ())
-    if _template_fields(args.template):
-        names = (*chain(*_ANSWER_FIELDS.values()), "label")
-    answer = next((row[name] for name in names if name in row), MISSING)
-    question, context = row.get(layout or ""), row.get("input") or row.get("context")
-    reasons = layout == "question" and ("answer_value" in row or re.search(r"####[^\n]+\s*$", str(answer)))
-    standard: Row
-    if _template_fields(args.template):
-        standard = {"prompt": fill_template(args.template, row)}
-    elif row.get("messages") or row.get("conversations"):
-        turns = _turns(row)
-        answer = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None
-        standard = {"messages": turns}
-    elif layout is None:
+    if layout is None:
         raise Mistake(
             f"found the fields {list(row)}, but no prompt, instruction, question, source, text or messages. "
             "Rename them with --columns NEW=OLD, or use --template and --target"
         )
-    elif layout == "text":
-        standard, answer = {"text": ""}, question
-    elif args.template == "cot" or (args.template == "auto" and reasons):
-        standard = {"prompt": f"Question:\n{as_text(question).strip()}\nAnswer reasoning:\n"}
-    elif args.template == "alpaca":
-        standard = {"prompt": _alpaca(as_text(question), as_text(context).strip())}
-    elif args.template == "chat" or layout in ("instruction", "question"):
-        standard = {"instruction": as_text(question), "input": as_text(context).strip()}
-    else:
-        standard = {"prompt": as_text(question)}
+    if layout == "text" and (args.labels or "text" not in (_template_fields(args.target) or ["text"])):
+        raise Mistake("a row of `text` has no prompt for --target or --labels to answer; add --template '{text}'")
+    has_value = "answer_value" in row or re.search(r"####[^\w\n]*\d[\d,.]*\s*$", str(row.get("answer")))
+    return "cot" if layout == "question" and has_value else layout
 
-    if _template_fields(args.target):
-        whole = re.fullmatch(r"\{([^{}]+)\}", args.target)  # a lone field may be a list of references
-        with suppress(Mistake) if not row.keys() & _template_fields(args.target) else nullcontext():
-            answer = MISSING
-            answer = _look_up(whole[1], row) if whole else fill_template(args.target, row)
-    elif reasons:
+
+def _prompt_of(row: Row, layout: str, args: DataArgs) -> Row:
+    """Any layout's prompt as `prompt`, as `messages`, as `instruction` and `input`, or for plain text, as `text`."""
+    if layout == "template":
+        return {"prompt": fill_template(args.template, row)}
+    if layout == "messages":
+        return {"messages": _turns(row)}
+    if layout == "text":
+        return {"text": ""}
+    question = as_text(row["question" if layout == "cot" else layout])
+    context = as_text(row.get("input") or row.get("context")).strip()
+    if not (question + context).strip():
+        return {"prompt": ""}
+    if args.template == "cot" or (args.template == "auto" and layout == "cot"):
+        return {"prompt": f"Question:\n{question.strip()}\nAnswer reasoning:\n"}
+    if args.template == "alpaca":
+        return {"prompt": _alpaca(question, context)}
+    if args.template == "chat" or layout in ("instruction", "question"):
+        return {"instruction": question, "input": context}
+    return {"prompt": question}
+
+
+def _answer_names(layout: str, args: DataArgs) -> Sequence[str]:
+    """The fields that may hold a layout's answer, the first one found being it."""
+    if layout == "template":
+        names = dict.fromkeys([*chain(*_ANSWER_FIELDS.values()), "label"])
+        return [name for name in names if name not in _template_fields(args.template)]
+    return _ANSWER_FIELDS.get("question" if layout == "cot" else layout, [layout])
+
+
+def _standardise(row: Row, args: DataArgs, needs_answer: bool) -> tuple[Row, list[str]]:
+    """A row's prompt in a standard form, with the fields that weigh, group or judge its answer; and its answers."""
+    layout = _layout(row, args)
+    standard = _prompt_of(row, layout, args)
+    names = _template_fields(args.target) or _answer_names(layout, args)
+    answer = next((row[name] for name in names if name in row), None)
+    if layout == "messages":
+        turns = standard["messages"]
+        answer = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None
+    elif not row.keys() & names:
+        if needs_answer:
+            raise Mistake(f"training needs an answer ({' or '.join(names)}), but found {list(row)}; see --target")
+    elif _template_fields(args.target):
+        lone = re.fullmatch(r"\{([^{}]+)\}", args.target)  # A lone field may be a list of references.
+        answer = _look_up(lone[1], row) if lone else fill_template(args.target, row)
+    elif layout == "cot":
         reasoning, _, value = as_text(answer).rpartition("####")
         reasoning, standard["value"] = (as_text(row.get("answer_cot")) or reasoning).strip(), value.strip()
         in_words = reasoning and "def solution(" not in reasoning
@@ -497,10 +542,8 @@ def _standardise(row: Row, args: DataArgs) -> tuple[Row, list[str] | None]:
     standard |= {name: as_text(row.get(name)) for name in (*_GROUP_FIELDS, "response_split") if as_text(row.get(name))}
     with _blame("the field `weights` must be a number", ValueError):
         standard["weights"] = float(as_text(row.get("weights")) or 1)
-    if answer is MISSING:
-        return standard, None
-    answers = [text for text in map(as_text, answer if isinstance(answer, list) else [answer]) if text.strip()]
-    return standard, [_label_word(text, args.labels) for text in answers] if args.labels else answers
+    answers = map(as_text, answer if isinstance(answer, list) and layout != "text" else [answer])
+    return standard, [_label_word(text, args.labels) if args.labels else text for text in answers if text.strip()]
 
 
 @dataclass
@@ -517,14 +560,6 @@ class Example:
         return replace(self, answer=answer, learned=[])
 
 
-def _end_of_turn(tokenizer: Any) -> int:
-    """The special token with which the chat template closes a reply. For most it is the end token."""
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
-    after = tokenizer.apply_chat_template(chat, tokenize=False).partition("\ue000")[2].strip()
-    ids = tokenizer.encode(after, add_special_tokens=False)
-    return ids[0] if ids and not tokenizer.decode(ids[:1], skip_special_tokens=True) else tokenizer.eos_token_id
-
-
 @dataclass
 class Encoder:
     """Turns a row into token ids. Prompt and answer are tokenised apart, so training and sampling see the same ids."""
@@ -533,14 +568,10 @@ class Encoder:
     args: DataArgs
     needs_answer: bool = True  # to train on a row
     needs_prompt: bool = False  # refuse rows of plain text
-    loss_on_prompt: bool = False
 
     def __call__(self, row: Row, training: bool, notes: Counter[str]) -> list[Example]:
         """The row's example, or none if it is dropped. What was cut or dropped is counted in `notes`."""
-        standard, answers = _standardise(row, self.args)
-        if answers is None and training and self.needs_answer:
-            wanted = _template_fields(self.args.target) or "completion, output, response, answer or target"
-            raise Mistake(f"training needs an answer ({wanted}), but the fields are {list(row)}; see --target")
+        standard, answers = _standardise(row, self.args, training and self.needs_answer)
         example, end = self._prompt(standard)
         budget = self.args.max_new_tokens
         if answers:
@@ -552,8 +583,8 @@ class Encoder:
             ids += [end] * (ids[-1:] != [end])
             example.prompt, example.answer, budget = ids[:1], ids[1:], budget + self.args.max_prompt_length - 1
         else:
-            example.references = [standard["value"]] if standard.get("value") else answers or []
-        if not example.prompt:
+            example.references = [standard["value"]] if standard.get("value") else answers
+        if not example.text.strip() and "text" not in standard:
             raise Mistake("the prompt is empty; fill it in or remove the row")
         if training and self.needs_answer and not example.answer and not example.learned:
             notes["dropped for an empty answer"] += 1
@@ -571,8 +602,6 @@ class Encoder:
             del example.answer[budget:]
         if not example.answer and not example.references:
             notes["with no answer"] += 1
-        if self.loss_on_prompt:
-            example.learned = list(range(1, len(example.prompt)))
         return [example]
 
     def _ids(self, text: str, special: bool = False) -> list[int]:
@@ -581,9 +610,10 @@ class Encoder:
     def _prompt(self, row: Row) -> tuple[Example, int]:
         """The example without its answer, and the token that is to end the answer."""
         tokenizer, end = self.model.tokenizer, self.model.tokenizer.eos_token_id
+        turns = row.get("messages", [])
         if "instruction" in row and (tokenizer.chat_template or self.args.template == "chat"):
             turns = [{"role": "user", "content": f"{row['instruction']}\n\n{row['input']}".strip()}]
-        elif not (turns := row.get("messages", [])):
+        if not turns:
             text = _alpaca(row["instruction"], row["input"]) if "instruction" in row else row.get("prompt", "")
             return Example(self._ids(text, special=True), [], text=text, row=row), end
 
@@ -603,7 +633,8 @@ class Encoder:
         ids, learned = self._ids(text, special=not tokenizer.chat_template), list[int]()
         for reply, gap in zip(replies, gaps, strict=True):
             reply_ids, gap_ids = self._ids(reply), self._ids(gap)
-            learned += range(len(ids), len(ids) + len(reply_ids) + (gap_ids[:1] == [end]))
+            closing = gap_ids.index(end) + 1 if end in gap_ids[:2] else 0  # Some templates put a space before it.
+            learned += range(len(ids), len(ids) + len(reply_ids) + closing)
             ids, text = ids + reply_ids + gap_ids, text + reply + gap
         if self.model.seq2seq:
             ids, learned = self._ids(text, special=True), []
@@ -665,7 +696,8 @@ def load_split(name: str, sources: Sequence[str], encode: Encode, args: DataArgs
                 with _blame(where):
                     examples = encode(row, name == "train", notes)
                 for example in examples:
-                    digest.update(json.dumps([example.row, example.references, example.answer]).encode())
+                    prompt = example.row if example.text else [example.row, example.prompt]  # Templates may date it.
+                    digest.update(json.dumps([prompt, example.references, example.answer]).encode())
                     key = example.row.get("query") or example.text or str(example.answer)
                     writer.write({"example": json.dumps(vars(example)), "key": zlib.crc32(key.encode())})
                     kept += 1
@@ -673,12 +705,14 @@ def load_split(name: str, sources: Sequence[str], encode: Encode, args: DataArgs
         counts = ", ".join([f"{kept:,} kept", *(f"{number:,} {note}" for note, number in notes.items())])
         if not kept:
             raise Mistake(f"--{name} {' '.join(sources)} has no rows to use: {counts}")
-        say(f"{name} rows ({' '.join(sources)}): {counts}")
+        files = list(chain.from_iterable(map(_find_files, sources)))
+        say(f"{name} rows ({' '.join(files[:5])}{' ...' * (len(files) > 5)}): {counts}")
         return path, digest.hexdigest()
 
     path, digest = on_rank_zero(write)
     with _blame("every node must see the same --out folder", FileNotFoundError):
         table = datasets.Dataset.from_file(path)
+    gather(None)  # Rank 0 must not remove the file before all have it open.
     return Split(table, np.arange(len(table)), digest)
 
 
@@ -707,7 +741,8 @@ def load_data(args: Args, encode: Encode, scratch: Path, sample: str) -> Data:
     files = list(dict.fromkeys(chain.from_iterable(map(_find_files, args.test))))
     stems = [re.sub(r"\.(jsonl?|[ct]sv|parquet)(\.gz)?$", "", os.path.abspath(file), flags=re.I) for file in files]
     names = [Path(stem).name for stem in stems]
-    names = [f"{Path(s).parent.name}_{n}" if names.count(n) > 1 else n for s, n in zip(stems, names, strict=True)]
+    taken = names + ["dev"] * bool(args.dev and os.path.abspath(args.dev) not in map(os.path.abspath, files))
+    names = [f"{Path(s).parent.name}_{n}" if taken.count(n) > 1 else n for s, n in zip(stems, names, strict=True)]
     if len(set(names)) < len(names):
         raise Mistake(f"--test: two files would share a name in the results, among {names}; rename one")
     tests = {name: load("test", [file]) for name, file in zip(names, files, strict=True)}
@@ -732,10 +767,6 @@ def show_example(example: Example, tokenizer: Any) -> None:
     text = "".join(f"⟦{piece}⟧" if i % 2 else piece for i, piece in enumerate(pieces))
     about = "example, with the tokens that carry loss in ⟦ ⟧" if any(marks) else "prompt, which the student will answer"
     say(f"The first {about}:\n  {text}")
-
-
-def show_answer(example: Example, answer: list[int], tokenizer: Any) -> None:
-    say(f"  ...{example.text[-100:]!r}\n  -> {tokenizer.decode(answer)[:300]!r}")
 
 
 class Batch:
@@ -784,6 +815,8 @@ def _any_script_words(text: str) -> list[str]:
 
 @cache
 def _rouge_scorer(kind: str, latin: bool) -> Any:
+    from rouge_score import rouge_scorer, tokenize, tokenizers  # slow to import, and not every run scores text
+
     stemmer = SimpleNamespace(stem=lru_cache(2**18)(tokenizers.porter.PorterStemmer().stem))  # most of ROUGE's time
     split = partial(tokenize.tokenize, stemmer=stemmer) if latin else _any_script_words
     return rouge_scorer.RougeScorer([kind], tokenizer=SimpleNamespace(tokenize=split))
@@ -833,7 +866,8 @@ def predict(example: Example, answer: Sequence[int], model: Model, seed: int) ->
     """Decode an answer, and score it if the example has references."""
     marker = example.row.get("response_split")
     text, *references = (t.rpartition(marker)[2] if marker else t for t in (model.decode(answer), *example.references))
-    scores = score_text(text.strip(), references, example.row.get("task_name", "")) if references else {}
+    final = text.rpartition(COT_MARKER.strip())[2] if example.row.get("value") else text  # Reasoning isn't scored.
+    scores = score_text(final.strip(), references, example.row.get("task_name", "")) if references else {}
     shown = {"prompt": example.text, "prediction": text.strip(), "references": references, "seed": seed}
     shown |= {name: example.row[name] for name in _GROUP_FIELDS if name in example.row}
     return Prediction(example.place, shown, scores | {"length": sum(token not in model.stop_ids for token in answer)})
@@ -883,6 +917,14 @@ def _autocast(weights_on: torch.device, dtype: torch.dtype) -> Any:
     return torch.autocast(weights_on.type, dtype) if dtype.itemsize == 2 else nullcontext()
 
 
+def _linear(linear: Any, x: Tensor) -> Tensor:
+    """A linear layer's output. For a few rows on an x86 CPU, oneDNN is about twice as fast as torch's choice, MKL."""
+    plain = x.is_cpu and x.dtype == linear.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if plain and 0 < x.shape[:-1].numel() <= 64 and torch.backends.mkl.is_available() and not torch.is_grad_enabled():
+        return torch.ops.mkldnn._linear_pointwise(x, _matrix(linear), linear.bias, "none", [], "")
+    return type(linear).forward(linear, x)
+
+
 def _pad(rows: Sequence[list[int]], on: torch.device, left: bool = False) -> tuple[Tensor, Tensor]:
     """Ids and attention mask, [B, L] each. The padding repeats a token of the row, so no pad token is needed."""
     width = max(map(len, rows))
@@ -916,6 +958,7 @@ class _PackedRows:
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Row) -> Tensor:
         window, longest = options.get("sliding_window") or math.inf, max(self.lengths)
         plain = not options["dropout"] and not options.get("softcap") and window >= longest
+        plain = plain and q.shape[3] == v.shape[3] and q.shape[3] in range(8, 257, 8)  # what flash attention takes
         if plain and q.is_cuda and v.dtype.itemsize == 2 and torch.cuda.get_device_capability() >= (8, 0):
             k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
             q, k, v = (x[0].transpose(0, 1).to(v.dtype).contiguous() for x in (q, k, v))  # [tokens, heads, D]
@@ -933,8 +976,9 @@ class _PackedRows:
 
 def _attend_by_layout(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, _: None, **options: Any) -> Any:
     """What transformers calls for attention on the fast path. `layout` is packed rows, or the decoder's cache."""
-    if options.get("s_aux") is not None:
-        raise NotImplementedError("attention sinks")
+    hidden_window = "sliding_window" not in options and getattr(layer.config, "sliding_window", None)
+    if hidden_window or options.get("s_aux") is not None:  # A few tokens would not show these, so refuse them.
+        raise NotImplementedError("attention sinks, or a window that only the mask knows of")
     return options["layout"].attend(layer, q, k, v, {"dropout": 0.0} | options).contiguous(), None
 
 
@@ -1044,60 +1088,67 @@ class _Network(nn.Module):
         return logits
 
 
+_PROBES = [Example([5, 3, 6], [4, 7, 5]), Example([7], [6, 3, 4])]
+
+
+def _agrees(attempt: Callable[[], Tensor], expected: Tensor, dtype: torch.dtype) -> bool:
+    try:
+        error = (attempt().float() - expected.float()).norm() / expected.float().norm()
+    except Exception:  # A model can refuse a path in any way at all.
+        return False
+    return bool(error < (0.05 if dtype.itemsize == 2 else 1e-3))
+
+
+def _decode_probes(net: _Network, kind: type[Decoder]) -> Tensor:
+    decoder, tokens = kind(net, _PROBES, 3, None), torch.tensor([e.answer for e in _PROBES], device=net.device)
+    return torch.stack([decoder.next_logits(x) for x in (None, tokens[:, 0], tokens[:, 1])], 1).flatten(0, 1)
+
+
 @torch.no_grad()
 def _choose_paths(net: _Network, dtype: torch.dtype) -> list[str]:
     """Turn on each fast path that agrees with the model's own forward pass on a few tokens. Returns the others."""
-    examples = [Example([5, 3, 6], [4, 7]), Example([7], [6, 3])]
-
-    def agrees(attempt: Callable[[], Tensor], expected: Tensor) -> bool:
-        try:
-            error = (attempt().float() - expected.float()).norm() / expected.float().norm()
-        except Exception:  # A model can refuse a path in any way at all.
-            return False
-        return bool(error < (0.05 if dtype.itemsize == 2 else 1e-3))
-
-    def decode(kind: type[Decoder]) -> Tensor:
-        decoder = kind(net, examples, 2, None)
-        first, tokens = decoder.next_logits(None), torch.tensor([4, 6], device=net.device)
-        return torch.stack([first, decoder.next_logits(tokens)], 1).flatten(0, 1)
-
-    own = torch.cat([net(Batch([example])) for example in examples])  # [4, V], a row at a time
+    own = torch.cat([net(Batch([example])) for example in _PROBES])  # [6, V], a row at a time
+    agrees = partial(_agrees, expected=own, dtype=dtype)
     if not own.isfinite().all():
         raise Mistake(f"its logits are not finite in {dtype}; try --dtype bf16 or fp32")
-    if not agrees(lambda: net(Batch([Example([5, 3, 6], [4])])), own[:1]) and dtype.itemsize > 2:
+    if not agrees(lambda: net(Batch([_PROBES[0].with_answer([4, 3, 3])]))[:1], expected=own[:1]):
         raise Mistake("it looks ahead at later tokens, so it is not a causal language model")
-    if (
-        type(net.hf.get_output_embeddings()) is nn.Linear
-    ):  # Large logits show a soft cap that the model's own might not.
+    if type(net.hf.get_output_embeddings()) is nn.Linear:  # Large logits show a soft cap that the model's might not.
         ramp = torch.linspace(-50, 50, own.shape[-1], device=net.device)
         with net.hf.get_output_embeddings().register_forward_hook(lambda _, __, out: ramp.expand_as(out).clone()):
-            net.split_head = agrees(lambda: net.after_head(ramp), net(Batch(examples))[0])
-    net.split_head = net.split_head and agrees(lambda: net.head(net(Batch(examples))), own)
+            net.split_head = agrees(lambda: net.after_head(ramp), expected=net(Batch(_PROBES))[0])
+    net.split_head = net.split_head and agrees(lambda: net.head(net(Batch(_PROBES))))
 
     attention, config = net.hf.config._attn_implementation, net.hf.config.get_text_config()
     usual_layers = set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
     if net.hf.is_backend_compatible() and usual_layers and not net.seq2seq and attention != "plainkd_prefix":
         net.packed = True
         net.use_attention("plainkd_packed")
-        net.packed = agrees(lambda: net.head(net(Batch(examples))), own) and agrees(lambda: decode(_SlotDecoder), own)
+        net.packed = agrees(lambda: net.head(net(Batch(_PROBES)))) and agrees(lambda: _decode_probes(net, _SlotDecoder))
         net.use_attention("plainkd_packed" if net.packed else attention)
     if net.packed:
-        graph = net.device.type == "cuda" and agrees(lambda: decode(_GraphDecoder), own)
-        net.decoder = _GraphDecoder if graph else _SlotDecoder
-    elif agrees(lambda: decode(_OwnCacheDecoder), own):
+        net.decoder = _SlotDecoder
+    elif agrees(lambda: _decode_probes(net, _OwnCacheDecoder)):
         net.decoder = _OwnCacheDecoder
-    paths = {
-        "packed rows": net.packed or net.seq2seq,
-        "a chunked output head": net.split_head,
-        "a decoding cache": net.decoder is not Decoder,
-        "a CUDA graph": net.decoder is _GraphDecoder or net.device.type != "cuda",
-    }
-    return [name for name, works in paths.items() if not works]
+    paths = {"packed rows": net.packed or net.seq2seq, "a chunked output head": net.split_head}
+    return [name for name, works in (paths | {"a decoding cache": net.decoder is not Decoder}).items() if not works]
 
 
 def _layers(module: nn.Module) -> list[nn.Module]:
     """The transformer's blocks: the members of its outermost lists."""
     return list(module) if isinstance(module, nn.ModuleList) else [x for c in module.children() for x in _layers(c)]
+
+
+def _load_tokenizer(source: str, args: ModelArgs) -> tuple[Any, int]:
+    """A tokenizer, and the special token with which its chat template closes a reply: for most, the end token."""
+    with _blame(f"can't load a tokenizer from {source} (see --tokenizer)", Exception):
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=args.trust_remote_code)
+        if tokenizer.eos_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise Mistake("it is empty, or has no end token")
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
+        text = tokenizer.apply_chat_template(chat, tokenize=False) if tokenizer.chat_template else ""
+    ids = tokenizer.encode(text.partition("\ue000")[2].strip(), add_special_tokens=False)[:1]
+    return tokenizer, ids[0] if ids and not tokenizer.decode(ids, skip_special_tokens=True) else tokenizer.eos_token_id
 
 
 class Logits(NamedTuple):
@@ -1116,16 +1167,16 @@ class Model:
         self.name, self.args, self.trained, self.seq2seq = name, args, trained, seq2seq
         self.dtype = _compute_dtype(args.dtype)
         self.width: int | None = None  # where logits are cut, so that two models' agree in shape
-        trust = {"trust_remote_code": args.trust_remote_code}
         with _blame(f"can't load the model {name}", Exception):
-            self.config = transformers.AutoConfig.from_pretrained(_base_of(name), **trust)
-        source = args.tokenizer or (name if Path(name, "tokenizer_config.json").exists() else _base_of(name))
-        with _blame(f"can't load a tokenizer from {source} (see --tokenizer)", Exception):
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(source, **trust)
-            if self.tokenizer.eos_token_id is None or len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-                raise Mistake("it is empty, or has no end token")
-            self.end_of_turn = (self.tokenizer.chat_template and _end_of_turn(self.tokenizer)) or None
-        self.end_of_turn = self.end_of_turn or self.tokenizer.eos_token_id
+            base = _base_of(name)
+            self.config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=args.trust_remote_code)
+        own = name if Path(name, "tokenizer_config.json").exists() else base
+        self.tokenizer, self.end_of_turn = _load_tokenizer(args.tokenizer or own, args)
+        if args.tokenizer and not trained:  # A teacher whose own ids differ keeps them, so that the difference shows.
+            with suppress(Mistake):
+                tokenizer, end = _load_tokenizer(own, args)
+                if not self.tokenizer.get_vocab().items() <= tokenizer.get_vocab().items():
+                    self.tokenizer, self.end_of_turn = tokenizer, end
         self.stop_ids: list[int] = sorted({self.tokenizer.eos_token_id, self.end_of_turn})
         with _blame(name):
             self._check(prefix_length)
@@ -1178,6 +1229,7 @@ class Model:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
             if self.args.compile:
                 layer.forward = torch.compile(layer.forward, dynamic=True)  # type: ignore[method-assign]
+        self._try_graph = net.packed and device().type == "cuda"
         self._net, self._wrapped, self._all_weights = net, net, dict(net.named_parameters())
         self.weights = {key: weight for key, weight in self._all_weights.items() if weight.requires_grad}
         if trained and not self._sharded and world_size() > 1:
@@ -1231,8 +1283,8 @@ class Model:
         # The model's structure with no weights in it, for `_plain_copy` to fill.
         self._shell = copy.deepcopy(net, {id(w): nn.Parameter(w.new_empty(0), False) for w in net.parameters()})
         for linear in self._shell.hf.modules():
-            if type(linear) in (nn.Linear, Conv1D) and device().type == "cpu" and torch.backends.mkl.is_available():
-                linear.forward = partial(_linear_for_few_rows, linear)
+            if type(linear) in (nn.Linear, Conv1D):
+                linear.forward = partial(_linear, linear)
         return net
 
     def _receive(self, name: str, trained: bool) -> _Network:
@@ -1247,14 +1299,16 @@ class Model:
         net = built[0] if built else copy.deepcopy(self._shell)
         pending = {id(weight): shape for weight, shape in zip(net.parameters(), shapes, strict=True)}
         offload = CPUOffloadPolicy(torch.cuda.is_available()) if self.args.cpu_offload else OffloadPolicy()
-        mesh = dist.device_mesh.init_device_mesh(device().type, (world_size(),))
+        options: Row = {"mesh": dist.device_mesh.init_device_mesh(device().type, (world_size(),))}
+        if self.dtype != torch.float32:  # Otherwise autocast would keep a whole copy of each layer for the backward.
+            options["mp_policy"] = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
         for block in (*_layers(net.hf), net):
             for weight in (weight for weight in block.parameters() if not isinstance(weight, DTensor)):
                 shape, weight.requires_grad = pending[id(weight)]
                 weight.data = (weight.data if built else weight.new_empty(shape)).to(device()).contiguous()
                 dist.broadcast(weight.data, 0)
             # The root keeps the embedding and the head, which `chunked` needs after the forward pass has returned.
-            fully_shard(block, mesh=mesh, reshard_after_forward=block is not net, offload_policy=offload)
+            fully_shard(block, reshard_after_forward=block is not net, offload_policy=offload, **options)
         return net
 
     def __call__(self, batch: Batch, prefix: Tensor | None = None, dropout: bool = False) -> Logits:
@@ -1265,9 +1319,16 @@ class Model:
             return Logits((self._wrapped if torch.is_grad_enabled() else self._net)(batch, prefix), self)
 
     def head(self, hidden: Tensor) -> Tensor:
-        """[n, D] -> [n, V], in float32."""
-        with _autocast(device(), self.dtype):
-            return self._logits(self._net.linear_head(hidden) if self._net.linear_head else hidden)
+        """All the logits of a few positions, computed in float32: [n, D] -> [n, V]. For many, use `chunked`."""
+        if linear := self._net.linear_head:
+            hidden = F.linear(
+                hidden.float(), linear.weight.float(), None if linear.bias is None else linear.bias.float()
+            )
+        return self._logits(hidden)
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        with torch.no_grad(), _autocast(device(), self.dtype):
+            return _linear(self._net.linear_head, hidden.detach()) if self._net.linear_head else hidden.detach()
 
     def _logits(self, raw: Tensor) -> Tensor:
         logits = self._net.after_head(raw.float()) if self._net.split_head else raw.float()
@@ -1307,6 +1368,12 @@ class Model:
     def decoder(self, examples: Sequence[Example], steps: int, prefix: Tensor | None = None) -> Iterator[Decoder]:
         """A decoder for these prompts. All ranks must enter; after that none waits for another, even under FSDP."""
         with self._plain_copy(self.dtype, device()) as net, torch.no_grad():
+            if self._try_graph:  # Not at load, where under FSDP no GPU has the whole model.
+                self._try_graph, eager = False, _decode_probes(net, _SlotDecoder)
+                if _agrees(lambda: _decode_probes(net, _GraphDecoder), eager, self.dtype):
+                    net.decoder = _GraphDecoder
+                else:
+                    say(f"{self.name} decodes without a CUDA graph: same results, but slower.")
             yield net.decoder(net, examples, steps, self.width, prefix)
 
     def save(self, folder: Path) -> None:
@@ -1340,7 +1407,7 @@ def pair_models(teacher: Model, student: Model) -> None:
     teacher.stop_ids = student.stop_ids = sorted({*teacher.stop_ids, *student.stop_ids})
 
 
-_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}  # how many logits of one model exist at a time
+_CHUNK_LOGITS = {"cpu": 3 * 2**20, "cuda": 2**26}  # how many logits of one model exist at a time
 
 
 class _KnownGradient(torch.autograd.Function):
@@ -1357,33 +1424,30 @@ class _KnownGradient(torch.autograd.Function):
         return None, None, *(gradient.mul_(upstream) for gradient in gradients)
 
 
-def chunked(function: Callable[..., dict[str, Tensor]], *inputs: Logits | Tensor) -> dict[str, Tensor]:
-    """Sum `function(*inputs)` over all positions, with only a chunk of the logits in memory at a time.
+def chunked(function: Callable[..., dict[str, Tensor]], learner: Logits, *fixed: Logits | Tensor) -> dict[str, Tensor]:
+    """Sum `function(learner, *fixed)` over all positions, with only a chunk of the logits in memory at a time.
 
     `function` gets [n, V] for each Logits and [n] for each tensor, and returns named values per position.
-    The one named "loss" carries gradient, which is taken chunk by chunk, so no logits are kept or computed twice.
+    The one named "loss" carries gradient, to the learner alone. It is taken chunk by chunk, so no logits are kept.
     """
-    models = [x.model if isinstance(x, Logits) else None for x in inputs]
-    tensors = [x.hidden if isinstance(x, Logits) else x for x in inputs]
-    heads = [model._net.linear_head if model else None for model in models]
-    live = [i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
-    weights = [w for i in live if (head := heads[i]) for w in head.parameters() if w.requires_grad]
-    gradients = {x: torch.zeros_like(x) for x in [*(tensors[i] for i in live), *weights]}
-    size = max(1, _CHUNK_LOGITS[device().type] // max(m.config.get_text_config().vocab_size for m in models if m))
+    hidden, model = learner
+    head, learns = model._net.linear_head, hidden.requires_grad and torch.is_grad_enabled()
+    inputs = [hidden, *(weight for weight in (head.parameters() if head else ()) if weight.requires_grad)]
+    gradients = {x: torch.zeros_like(x, dtype=torch.float32) for x in inputs if learns}
+    size = max(1, _CHUNK_LOGITS[device().type] // model.config.get_text_config().vocab_size)
     sums: dict[str, Any] = Counter()
-    for start in range(0, max(1, len(tensors[0])), size):
-        chunk = [x.detach()[start : start + size] for x in tensors]
-        with torch.no_grad(), _autocast(device(), next(model.dtype for model in models if model)):
-            raw = [head(x) if head else x for head, x in zip(heads, chunk, strict=True)]
-        leaves = [raw[i].requires_grad_() for i in live]
-        values = function(*(model._logits(x) if model else x for model, x in zip(models, raw, strict=True)))
+    for start in range(0, max(1, len(hidden)), size):
+        chunk = slice(start, start + size)
+        others = [
+            x.model._logits(x.model._project(x.hidden[chunk])) if isinstance(x, Logits) else x[chunk] for x in fixed
+        ]
+        raw = model._project(hidden[chunk]).requires_grad_(learns)
+        values = function(model._logits(raw), *others)
         sums.update({name: value.detach().sum() for name, value in values.items()})
-        for i, gradient in zip(live, torch.autograd.grad(values["loss"].sum(), leaves) if live else (), strict=True):
-            head = heads[i]
-            gradients[tensors[i]][start : start + size] += (
-                _through_head(head, chunk[i], gradient, gradients) if head else gradient
-            )
-    if live:
+        if learns:
+            (gradient,) = torch.autograd.grad(values["loss"].sum(), raw)
+            gradients[hidden][chunk] = _through_head(head, hidden[chunk], gradient, gradients) if head else gradient
+    if learns:
         sums["loss"] = _KnownGradient.apply(sums["loss"], list(gradients.values()), *gradients)
     return dict(sums)
 
@@ -1629,8 +1693,9 @@ def _add_adapters(net: _Network, args: TuneArgs) -> None:
             network = [_KroneckerLinear(width, size, shared), nn.GELU(), _KroneckerLinear(size, width, shared)]
         else:
             network = [first := nn.Linear(width, size), nn.SiLU(), second := nn.Linear(size, width)]
-            for weight, deviation in ((first.weight, 0.02), (first.bias, 0), (second.weight, 0), (second.bias, 0)):
-                nn.init.normal_(weight, std=deviation)  # The second layer starts at 0, so the model starts unchanged.
+            nn.init.normal_(first.weight, std=0.02)
+            for weight in (first.bias, second.weight, second.bias):  # so that the model starts unchanged
+                nn.init.zeros_(weight)
         net.tuning.append(_Adapter(nn.Sequential(*network), after))
 
 
@@ -1732,13 +1797,6 @@ def _merge_peft_adapter(hf: Any, name: str) -> None:
 # ======================================================================================================================
 # 6. The cached forward pass for decoding
 # ======================================================================================================================
-
-
-def _linear_for_few_rows(linear: Any, x: Tensor) -> Tensor:
-    """MKL, torch's choice on x86, is slow with as few rows as decoding has. oneDNN is about twice as fast there."""
-    if torch.is_grad_enabled() or x.dtype != torch.float32 or not 0 < x.shape[:-1].numel() <= 64:
-        return type(linear).forward(linear, x)
-    return torch.ops.mkldnn._linear_pointwise(x, _matrix(linear), linear.bias, "none", [], "")
 
 
 class Decoder:
@@ -1884,7 +1942,8 @@ class _GraphDecoder(_SlotDecoder):
         hidden = self._advance(tokens, length)  # A real step, which also warms up the kernels. Recording runs nothing.
         self._tokens: Tensor = tokens.clone()
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+        recording = torch.cuda.graph(self._graph, capture_error_mode="thread_local")
+        with torch.cuda.stream(torch.cuda.current_stream()), recording:  # A failed recording leaves its stream on.
             self._hidden: Tensor = self._advance(self._tokens, length)
         return hidden
 
@@ -1911,7 +1970,6 @@ class RunArgs:
     eval_every: int | None = flag(None, "steps between dev scores; 0 is never (default: an epoch)")
     save_every: int | None = flag(None, "steps between checkpoints; 0 is never (default: an epoch)", free=True)
     keep: int = flag(2, "how many checkpoints to keep; 0 is all", free=True)
-    report_to: Literal["tensorboard", "wandb"] | None = flag(None, "also send the metrics there", free=True)
 
 
 @dataclass(kw_only=True)
@@ -1939,13 +1997,12 @@ def _read_stored(path: Path) -> Row:
     return stored
 
 
-def _checksums(folder: Path) -> dict[str, int]:
-    sums = {path.name: 0 for path in folder.iterdir() if path.name != "step.json"}
-    for name in sums:
-        with open(folder / name, "rb") as file:
-            while block := file.read(2**24):
-                sums[name] = zlib.crc32(block, sums[name])
-    return sums
+def _checksum(path: Path) -> int:
+    total = 0
+    with open(path, "rb") as file:
+        while block := file.read(2**24):
+            total = zlib.crc32(block, total)
+    return total
 
 
 def _peak_gib() -> float:
@@ -1969,50 +2026,47 @@ class Run:
         self.scratch = self.out / ".rows"  # tokenised rows, for as long as this process runs
         self._config: Row = {"format_version": FORMAT_VERSION, "script": script, "flags": self._flags}
         self._cleanup, self._results, self._signal = ExitStack(), dict[str, Scores](), 0
-        self._tracker: Callable[[Scores, int], None] | None = None
 
     def __enter__(self) -> Run:
-        with _blame(f"--out {self.out}", OSError):
-            self._stored = on_rank_zero(self._claim)
+        def claim() -> Row:
+            with _blame(f"--out {self.out}", OSError), ExitStack() as cleanup:
+                stored = self._claim(cleanup)
+                self._cleanup = cleanup.pop_all()
+                return stored
+
+        self._stored = on_rank_zero(claim)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def _claim(self) -> Row:
+    def _claim(self, cleanup: ExitStack) -> Row:
         """Lock the folder, and return its config if it holds work that a changed command would spoil."""
-        stored, names = {}, {path.name for path in self.out.iterdir()} if self.out.exists() else set()
-        if names - {".lock", ".rows", "config.json.partial"}:
-            with _blame(
-                "it holds files but no run of ours, so choose another", OSError, ValueError, LookupError, TypeError
-            ):
+        stored: Row = {}
+        contents = set(os.listdir(self.out) if self.out.exists() else ()) - {".lock", ".rows", "config.json.partial"}
+        if contents:
+            with suppress(OSError, ValueError, LookupError, TypeError):
                 stored = _read_stored(self.out / "config.json")
-                stored["script"], stored["flags"], stored["data"]
-        if self.args.report_to and not importlib.util.find_spec(self.args.report_to):
-            raise Mistake(f"--report-to needs a package: pip install {self.args.report_to}")
+            if not stored.keys() >= {"script", "flags", "data"}:
+                raise Mistake("it holds files, but no run of ours; choose another")
         self.out.mkdir(parents=True, exist_ok=True)
         try:
-            fcntl.flock(self._cleanup.enter_context(open(self.out / ".lock", "w")), fcntl.LOCK_EX | fcntl.LOCK_NB)  # noqa: SIM115
+            fcntl.flock(cleanup.enter_context((self.out / ".lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            self._cleanup.close()
             raise Mistake("another process is still writing this run; wait for it, or choose another") from None
-        if names <= {".lock", ".rows", "config.json", "config.json.partial"}:
+        if contents <= {"config.json"}:  # Not a step was taken, so there is nothing to spoil.
             stored = {}
-        before = self._defaults | stored.get("flags", self._flags)
-        changed = [
-            f"{_option(n)} was {before[n]}, now {self._flags[n]}" for n in self._binding if before[n] != self._flags[n]
-        ]
-        if stored and stored["script"] != self._config["script"]:
-            changed = [f"it is a run of {stored['script']}.py"]
-        if changed:
-            self._cleanup.close()
+        elif stored["script"] != self._config["script"]:
+            raise Mistake(f"it is a run of {stored['script']}.py; choose another")
+        before, now = self._defaults | stored.get("flags", self._flags), self._flags
+        if changed := [f"{_option(n)} was {before[n]}, now {now[n]}" for n in self._binding if before[n] != now[n]]:
             raise Mistake(f"{'; '.join(changed)}. Resume with the same command, or start anew in another folder")
-        self._cleanup.callback(self._tidy)
+        cleanup.callback(self._tidy)
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir()
-        for old in (self.out / "best.old", self.out / "final.old"):  # left by a kill between two renames
-            if old.exists() and not old.with_suffix("").exists():
-                old.rename(old.with_suffix(""))
+        for name in ("best", "final"):  # A kill between two renames leaves only the old one.
+            if (self.out / f".{name}.replaced").exists() and not (self.out / name).exists():
+                (self.out / f".{name}.replaced").rename(self.out / name)
         return stored
 
     def _tidy(self) -> None:
@@ -2047,8 +2101,6 @@ class Run:
             with warnings.catch_warnings(action="ignore"):  # that there is only one process
                 dcp.load(self._state(), checkpoint_id=folder)
             scaler.load_state_dict(_read_stored(folder / "step.json")["scaler"] or scaler.state_dict())
-        if rank() == 0 and self.args.report_to:
-            self._tracker = self._open_tracker(done)
         self._bar = tqdm(initial=done, total=self.total_steps, unit="step", disable=rank() > 0 or not self.total_steps)
         with self._bar, ExitStack() as handlers:
             for number in (signal.SIGTERM, signal.SIGUSR1):
@@ -2079,11 +2131,12 @@ class Run:
     def _rewind(self) -> int:
         """Find the newest whole checkpoint, and cut metrics.jsonl back to it."""
         record = {"step": 0, "metrics_bytes": 0}
-        for partial_folder in self.out.glob("checkpoints/step-*.partial"):
-            shutil.rmtree(partial_folder)
+        for leftover in [*self.out.glob("checkpoints/.step-*.partial"), *self.out.glob("checkpoints/.step-*.replaced")]:
+            shutil.rmtree(leftover)
         for folder in self._checkpoints():
             with suppress(OSError, ValueError, LookupError):
-                if (stored := _read_stored(folder / "step.json"))["checksums"] == _checksums(folder):
+                stored = _read_stored(folder / "step.json")
+                if all(_checksum(folder / name) == value for name, value in stored["checksums"].items()):
                     record = stored
                     break
             warn(f"{folder} is damaged, so it is set aside and the run falls back to what came before it")
@@ -2092,22 +2145,6 @@ class Run:
             file.truncate(min(record["metrics_bytes"], file.seek(0, os.SEEK_END)))
         return record["step"]
 
-    def _open_tracker(self, done: int) -> Callable[[Scores, int], None]:
-        if self.args.report_to == "wandb":
-            name = hashlib.sha256(bytes(self.out.resolve())).hexdigest()[:16]
-            options = {"name": self.out.name, "id": name, "resume": "allow", "dir": self.out, "config": self._flags}
-            run = self._cleanup.enter_context(importlib.import_module("wandb").init(**options))
-            run.define_metric("*", step_metric="step")
-            return lambda scores, step: run.log(scores | {"step": step})
-        module = importlib.import_module("torch.utils.tensorboard")
-        board = self._cleanup.enter_context(module.SummaryWriter(self.out / "tensorboard", purge_step=done + 1))
-
-        def track(scores: Scores, step: int) -> None:
-            for name, value in scores.items():
-                board.add_scalar(name, value, step)
-
-        return track
-
     def _append(self, split: str, step: int, scores: Scores) -> None:
         if rank() == 0:
             finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
@@ -2115,8 +2152,6 @@ class Run:
                 file.write(json.dumps({"split": split, "step": step} | finite, ensure_ascii=False) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
-            if self._tracker:
-                self._tracker({f"{split}/{name}": value for name, value in scores.items()}, step)
 
     def log(self, step: int, metrics: Scores) -> None:
         """Record a training step. One that isn't finite stops the run, before anything of it is saved."""
@@ -2171,7 +2206,7 @@ class Run:
     @contextmanager
     def _replacing(self, folder: Path) -> Iterator[Path]:
         """A folder to write into, which takes `folder`'s place only once it is whole and on the disk."""
-        new, old = folder.with_suffix(".partial"), folder.with_suffix(".old")
+        new, old = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.replaced")
 
         def prepare() -> None:
             for leftover in (new, old):
@@ -2191,27 +2226,29 @@ class Run:
             on_rank_zero(prepare)
             yield new
             on_rank_zero(publish)
-        except (Exception, dcp.CheckpointException) as error:
-            shutil.rmtree(new, ignore_errors=True)
-            cause = str(error).strip().splitlines()[-1]
-            sys.exit(f"error: can't write {folder} ({cause}). Is the disk full? What was saved before is whole.")
+        except (OSError, SafetensorError, dcp.CheckpointException) as error:
+            if rank() == 0:
+                shutil.rmtree(new, ignore_errors=True)
+            cause = str(error).strip().rpartition("\n")[2]
+            raise OSError(f"can't write {folder}, so the disk may be full ({cause})") from None
 
     def checkpoint(self, step: int) -> None:
         """End a step: save if that is due. After SIGTERM or SIGUSR1 to any rank, save and exit."""
-        caught = max(gather(self._signal))
-        if caught or self._due(step, self.args.save_every):
-            with self._replacing(self.out / "checkpoints" / f"step-{step}") as folder:
-                with warnings.catch_warnings(action="ignore"):  # that there is only one process
-                    dcp.save(self._state(), checkpoint_id=folder)
-                if rank() == 0:
-                    record = {"format_version": FORMAT_VERSION, "step": step, "scaler": self._scaler.state_dict()}
-                    record["metrics_bytes"] = (self.out / "metrics.jsonl").stat().st_size
-                    _write_json(folder / "step.json", record | {"checksums": _checksums(folder)})
-            for stale in self._checkpoints()[self.args.keep :] if rank() == 0 and self.args.keep else ():
-                shutil.rmtree(stale)
-        if caught:
+        if not any(gather(self._signal)) and not self._due(step, self.args.save_every):
+            return
+        with self._replacing(self.out / "checkpoints" / f"step-{step}") as folder:
+            with warnings.catch_warnings(action="ignore"):  # that there is only one process
+                dcp.save(self._state(), checkpoint_id=folder)
+            if rank() == 0:
+                record = {"format_version": FORMAT_VERSION, "step": step, "scaler": self._scaler.state_dict()}
+                record["metrics_bytes"] = (self.out / "metrics.jsonl").stat().st_size
+                record["checksums"] = {path.name: _checksum(path) for path in folder.iterdir()}
+                _write_json(folder / "step.json", record)
+        for stale in self._checkpoints()[self.args.keep :] if rank() == 0 and self.args.keep else ():
+            shutil.rmtree(stale.rename(stale.with_name(f".{stale.name}.replaced")))
+        if caught := max(gather(self._signal)):
             say(f"Saved step {step} on {signal.Signals(caught).name}. The same command resumes the run.")
-            sys.exit(128 + max(gather(caught)))
+            sys.exit(128 + caught)
 
     def save_final(self, save: Callable[[Path], None]) -> None:
         with self._replacing(self.out / "final") as folder:

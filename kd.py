@@ -10,6 +10,7 @@ The answers are the references (word-level KD; Hinton et al., arXiv 1503.02531),
 Shapes: B rows, N scored positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
 """
 
+import copy
 import json
 import math
 from collections import Counter
@@ -74,6 +75,8 @@ class Args(common.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.on_policy > 0 and self.ratio == 0:
+            raise common.Mistake("--on-policy with --kd-ratio 0 would train the student on itself; raise --kd-ratio")
         least = {"bild": 3, "topk_kl": 2}.get(self.loss, 1)
         if self.loss_top_k is not None and self.loss_top_k < least:
             raise common.Mistake(
@@ -286,6 +289,8 @@ def teacher_answers(
 
     if not common.on_rank_zero(path.exists):
         common.say(f"The teacher answers {len(train):,} prompts, into {path}.")
+        teacher = copy.copy(teacher)
+        teacher.width = None  # It may need tokens that the student lacks, to end its turn.
         encode = common.Encoder(teacher, plain, needs_answer=False)
         for examples in train.shares(args.eval_batch_size, start=common.on_rank_zero(count_done)):
             prompts = [replace(encode(e.row, False, Counter())[0], place=e.place) for e in examples]
@@ -303,7 +308,12 @@ def teacher_answers(
                 with open(progress, "a", encoding="utf-8") as file:
                     file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for _, row in rows)
         common.on_rank_zero(lambda: progress.rename(path))
-    return common.load_split("train", [str(path)], common.Encoder(student, plain), plain, run.scratch)
+
+    def last_reply(row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
+        """A conversation's earlier replies are references, not the teacher's, so they carry no loss."""
+        return [e.with_answer(e.answer) for e in common.Encoder(student, plain)(row, training, notes) if e.answer]
+
+    return common.load_split("train", [str(path)], last_reply, plain, run.scratch)
 
 
 # --- Training ---
@@ -328,7 +338,7 @@ def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float
         "constant": 1.0,
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "noam": math.sqrt(1 - progress),
+        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
     }
     floor = min(peak, 1e-7) if args.schedule in ("cosine", "noam") else 0.0
     return floor + (peak - floor) * shares[args.schedule]
@@ -372,19 +382,17 @@ def train_step(
         }
     )
 
-    # Answers and prompts each have a mean of their own. The weights are near 1, which fp16 needs, until the last line.
-    total = 0.0
+    total, losses = 0.0, partial(objective, args=args)
     for batch in student.accumulate(batches):
+        # Answers and prompts each have a mean of their own: (Σ answer + Σ prompt * tokens / prompt tokens) / tokens.
         on_answer = batch.in_answer.float()
         on_prompt = (1 - on_answer) * counts["tokens"] / max(1, counts["prompt_tokens"])
         with torch.no_grad():
             taught = [teacher(batch)] if args.needs_logits else []
-        logits = student(batch, dropout=True)
-        loss = common.chunked(partial(objective, args=args), logits, batch.labels, on_answer, on_prompt, *taught)[
-            "loss"
-        ]
-        scaler.scale(loss * common.world_size() / counts["tokens"]).backward()  # The ranks' gradients are averaged.
-        total += loss.item() / counts["tokens"]
+        sums = common.chunked(losses, student(batch, dropout=True), batch.labels, on_answer, on_prompt, *taught)
+        loss = sums["loss"] / counts["tokens"]
+        scaler.scale(loss * common.world_size()).backward()  # The ranks' gradients are averaged; we want their sum.
+        total += loss.item()
     grad_norm = update(optimizer, scaler, lr, args)
 
     metrics = common.sum_over_ranks({"loss": total}) | {"lr": lr, "grad_norm": grad_norm, "on_policy": int(on_policy)}
@@ -434,8 +442,8 @@ def evaluate(
 def main(args: Args) -> None:
     with common.Run("kd", args) as run:
         student, teacher = common.Model(args.student, args), common.Model(args.teacher, args, trained=False)
-        through_text = args.seqkd and not args.needs_logits and args.best_metric != "divergence"
-        comparable = not (through_text and common.tokenizer_difference(teacher, student))
+        must_compare = args.needs_logits or args.best_metric == "divergence"
+        comparable = must_compare or not common.tokenizer_difference(teacher, student)
         if comparable:
             common.pair_models(teacher, student)
         samples = args.seqkd or args.on_policy > 0

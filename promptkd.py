@@ -178,7 +178,7 @@ def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float
         "constant": 1.0,
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "noam": math.sqrt(1 - progress),
+        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
     }
     floor = min(peak, 1e-7) if args.schedule in ("cosine", "noam") else 0.0
     return floor + (peak - floor) * shares[args.schedule]
@@ -226,9 +226,10 @@ def train_step(
     sums: Counter[str] = Counter()
     for batch in batches:
         with torch.no_grad():
-            fixed = [student(batch), teacher(batch)] if anchor > 0 else [student(batch)]
+            pupil = student(batch)
+            bare = [teacher(batch)] if anchor > 0 else []
         prompted = teacher(batch, prefix=soft_prompt, dropout=args.teacher_dropout)
-        losses = common.chunked(partial(prompt_losses, anchor=anchor, args=args), prompted, *fixed)
+        losses = common.chunked(partial(prompt_losses, anchor=anchor, args=args), prompted, pupil, *bare)
         scaler.scale(losses["loss"] / tokens_per_rank).backward()
         sums.update({"prompt_loss" if name == "loss" else name: value.item() for name, value in losses.items()})
     if common.world_size() > 1:  # DDP and FSDP know nothing of the prompt.
@@ -276,31 +277,39 @@ def evaluate(
     return {"count": len(split)} | common.token_means(sums) | common.mean_scores(predictions), predictions
 
 
+def _stepwise_kl(
+    student: common.Model, teacher: common.Model, answered: Sequence[common.Example], args: Args
+) -> Tensor:
+    """KL(p_0 || q) at each step of each answer, [B, --max-new-tokens], and NaN once an answer has ended."""
+    errors = torch.full((len(answered), args.max_new_tokens), math.nan, dtype=torch.float64)
+    for rows in common.split_in_step(range(len(answered)), args.micro_batch_size):
+        batch = common.Batch([answered[row] for row in rows])
+        p, q = teacher(batch).hidden, student(batch).hidden
+        for i, row in enumerate(rows):  # An answer at a time keeps the logits small.
+            steps = kl(teacher.head(p[batch.row == i]), student.head(q[batch.row == i]))
+            errors[row, : len(steps)] = steps.cpu()
+    return errors
+
+
 @torch.no_grad()
 def exposure_bias(student: common.Model, teacher: common.Model, split: common.Split, args: Args) -> common.Scores:
     """ExAccErr(l) = 100 (R(l) - E(l)) / E(l), for each length l (Arora et al., arXiv 2204.01171).
 
     Both add up KL(p_0 || q) over an answer's first l steps: R along the student's answers, E along the teacher's.
     """
-    accumulated = []
-    for author in (student, teacher):
+
+    def accumulated(author: common.Model) -> list[float]:
         total = torch.zeros(args.max_new_tokens, dtype=torch.float64)
         for examples in split.shares(args.eval_batch_size):
-            errors, running = torch.zeros(2, len(examples), args.max_new_tokens, dtype=torch.float64)
-            rows = {example.place: row for row, example in enumerate(examples)}
+            errors = []
             for draw in range(args.exposure_samples):
                 answers = sample(author, examples, (args.seed, 0, draw), args)
                 answered = [example.with_answer(answer) for example, answer in zip(examples, answers, strict=True)]
-                for batch in common.micro_batches(answered, args.micro_batch_size):
-                    p, q = teacher(batch).hidden, student(batch).hidden
-                    for i, example in enumerate(batch.examples):  # An answer at a time keeps the logits small.
-                        if example.answer:
-                            steps = rows[example.place], slice(len(example.answer))
-                            errors[steps] += kl(teacher.head(p[batch.row == i]), student.head(q[batch.row == i])).cpu()
-                            running[steps] += 1
-            total += (errors / running.clamp(min=1)).sum(0)  # A step's mean is over the answers still running.
-        accumulated.append(torch.stack(common.gather(total)).sum(0).cumsum(0).tolist())
-    curve = enumerate(zip(*accumulated, strict=True), 1)
+                errors.append(_stepwise_kl(student, teacher, answered, args))
+            total += torch.stack(errors).nanmean(0).nansum(0)  # A step's mean is over a prompt's answers still running.
+        return torch.stack(common.gather(total)).sum(0).cumsum(0).tolist()
+
+    curve = enumerate(zip(accumulated(student), accumulated(teacher), strict=True), 1)
     return {f"exaccerr/{length}": 100 * (r - e) / e for length, (r, e) in curve if e > 0}
 
 
@@ -339,7 +348,7 @@ def main(args: Args) -> None:
             )
             run.log(step, metrics)
             if answers and (step - 1) % max(5, run.total_steps // 20) == 0:
-                common.show_answer(examples[0], answers[0], student.tokenizer)
+                common.say(f"  ...{examples[0].text[-100:]!r}\n  -> {student.tokenizer.decode(answers[0])[:300]!r}")
             if data.dev and run.eval_due(step):
                 generate = args.best_metric not in ("loss", "divergence")
                 run.report_dev(step, *evaluate(student, teacher, data.dev, args, generate), args.best_metric, save)

@@ -12,10 +12,11 @@ Shapes: P pairs, V vocabulary.
 
 import json
 import math
+import zlib
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass
-from itertools import groupby
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -54,6 +55,8 @@ class Args(common.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.target != "auto" or self.labels:
+            raise common.Mistake("ranking has no --target or --labels; to name the label's field, use --columns")
         if self.template != "auto" and self.template.lower().count("{document}") != 1:
             raise common.Mistake(f"--template {self.template!r} must hold {{document}} once, like {TEMPLATE!r}")
 
@@ -76,8 +79,8 @@ def relevance(model: common.Model, examples: Sequence[common.Example], dropout: 
 def query_scores(labels: Sequence[float], scores: Sequence[float], unranked: Sequence[float] = ()) -> common.Scores:
     """trec_eval's recip_rank, map and ndcg_cut_10 for one query, times 100.
 
-    `unranked` are the labels of judged documents that got no score. Among equal scores the worse document
-    comes first, so a tie earns nothing, whatever the order of the file.
+    Among equal scores the worse document comes first, so a tie earns nothing, whatever the order of the file.
+    To score a retriever's run as trec_eval would, give the labels of the judged documents it missed as `unranked`.
     """
     ranked = [label for _, label in sorted(zip([-score for score in scores], labels, strict=True))]
     judged = sorted([*labels, *unranked], reverse=True)
@@ -131,8 +134,9 @@ class CandidateEncoder:
         self._token = self.model.single_token(self.args.relevant_token, "--relevant-token")
 
     def __call__(self, row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
-        examples = []
-        for document, label in _candidates(row):
+        examples, candidates = [], _candidates(row)
+        list_id = {} if "document" in row else {"list_id": zlib.crc32(json.dumps(candidates).encode())}
+        for document, label in candidates:
             if training and label is None:
                 notes["dropped for having no label"] += 1
                 continue
@@ -143,7 +147,7 @@ class CandidateEncoder:
                 name: common.as_text(row[name]) for name in ("query_id", "document_id") if name in row
             }
             fields |= {"query": common.as_text(row["query"]), "document": document, "label": label}
-            examples.append(common.Example(ids, [self._token], row=fields))
+            examples.append(common.Example(ids, [self._token], row=fields | list_id))
         return examples
 
     def _fit(self, row: common.Row, document: str) -> tuple[list[int], bool]:
@@ -167,11 +171,12 @@ class CandidateEncoder:
 
 
 def _query_of(fields: common.Row) -> str:
-    return json.dumps([fields.get("query_id"), fields["query"]])
+    """Documents are compared within a query. A row of `pos` and `neg` stands alone: another may grade them anew."""
+    return json.dumps([fields.get("query_id"), fields["query"], fields.get("list_id")])
 
 
 class Pairs:
-    """An epoch has a pair for each document that outranks another of its query. The worse one is drawn anew each time."""
+    """An epoch has a pair for each document that outranks another of its query. The worse one is drawn anew."""
 
     def __init__(self, candidates: common.Split) -> None:
         queries: dict[str, list[tuple[float, int]]] = defaultdict(list)
@@ -180,11 +185,10 @@ class Pairs:
         self._candidates = candidates
         self._worse: dict[int, np.ndarray] = {}  # for a candidate, all those of its query with a lower label
         for judged in queries.values():
-            places, below = np.array([place for _, place in sorted(judged)]), 0
-            for _, equals in groupby(sorted(judged), key=lambda item: item[0]):
-                level = [place for _, place in equals]
-                self._worse |= dict.fromkeys(level, places[:below]) if below else {}
-                below += len(level)
+            labels, places = map(np.array, zip(*sorted(judged), strict=True))
+            for label, place in judged:
+                if below := bisect_left(labels, label):
+                    self._worse[place] = places[:below]
         self._better = sorted(self._worse)
 
     def __len__(self) -> int:
@@ -222,7 +226,7 @@ def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float
         "constant": 1.0,
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "noam": math.sqrt(1 - progress),
+        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
     }
     floor = min(peak, 1e-7) if args.schedule in ("cosine", "noam") else 0.0
     return floor + (peak - floor) * shares[args.schedule]

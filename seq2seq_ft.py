@@ -154,9 +154,10 @@ def beam_search(model: common.Model, examples: Sequence[common.Example], args: A
             if len(prompts) == 0:
                 break
             extended = sums[:, :, None] + decoder.next_logits(tokens).log_softmax(-1).view(*sums.shape, -1)  # [B, W, V]
-            sums, chosen = extended.flatten(1).topk(min(width, extended[0].numel()))
-            parents = chosen // extended.shape[2] + extended.shape[1] * torch.arange(len(sums), device=device)[:, None]
-            tokens = chosen % extended.shape[2]
+            rows, live, vocabulary = extended.shape
+            sums, chosen = extended.flatten(1).topk(min(width, live * vocabulary))
+            tokens = chosen % vocabulary  # [B, W]
+            parents = chosen // vocabulary + live * torch.arange(rows, device=device)[:, None]  # the decoder's rows
 
             ended = torch.isin(tokens, stop_ids) | (length == limit)
             scores, winners = (sums.where(ended, -math.inf) / (length + 1)).max(1)
@@ -209,7 +210,7 @@ def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float
         "constant": 1.0,
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "noam": math.sqrt(1 - progress),
+        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
     }
     floor = min(peak, 1e-7) if args.schedule in ("cosine", "noam") else 0.0
     return floor + (peak - floor) * shares[args.schedule]

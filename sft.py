@@ -20,7 +20,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -169,7 +169,7 @@ def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float
         "constant": 1.0,
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "noam": math.sqrt(1 - progress),
+        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
     }
     floor = min(peak, 1e-7) if args.schedule in ("cosine", "noam") else 0.0
     return floor + (peak - floor) * shares[args.schedule]
@@ -196,8 +196,8 @@ def train_step(
     lr: float,
     args: Args,
 ) -> common.Scores:
-    batches = common.micro_batches(examples, args.micro_batch_size)
-    counts = common.sum_over_ranks({"tokens": sum(batch.answer_tokens for batch in batches), "rows": len(examples)})
+    batches = common.micro_batches(examples, args.micro_batch_size, whole_prompt=args.train_on_prompt)
+    counts = common.sum_over_ranks({"tokens": sum(len(batch.labels) for batch in batches), "rows": len(examples)})
     count = counts["tokens" if args.loss_top_k is None else "rows"]
     total = 0.0
     for batch in model.accumulate(batches):
@@ -237,8 +237,9 @@ def run_program(source: str, seconds: float) -> str | None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, tempfile.TemporaryFile() as output:
         Path(folder, "program.py").write_text(source, "utf-8")
         command = [sys.executable, "-I", "-c", _RUNNER, str(math.ceil(seconds) + 1)]
+        env = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}  # and no one's keys
         process = subprocess.Popen(
-            command, cwd=folder, env={}, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
         with suppress(subprocess.TimeoutExpired):
             process.wait(seconds)
@@ -263,9 +264,13 @@ def same_value(found: str, reference: str, as_number: bool) -> bool:
     return a_choice == b_choice
 
 
+def checks_value(example: common.Example, args: Args) -> bool:
+    return args.answer in ("number", "choice", "python") or (args.answer is None and "value" in example.row)
+
+
 def judge(prediction: common.Prediction, example: common.Example, args: Args) -> common.Prediction:
     """Where the answer is a value, `accuracy` says whether the reasoning ended in the right one."""
-    if args.answer == "text" or not example.references or not (args.answer or example.row.get("value")):
+    if not checks_value(example, args) or not example.references:
         return prediction
     text = prediction.shown["prediction"]
     if args.answer == "python":
@@ -276,8 +281,8 @@ def judge(prediction: common.Prediction, example: common.Example, args: Args) ->
         same_value(found, reference, args.answer != "choice" and parse_number(reference) is not None)
         for reference in example.references
     )
-    scores = {"accuracy": 100.0 * right, "length": prediction.scores["length"]}
-    return common.Prediction(prediction.place, prediction.shown | {"value": found}, prediction.scores | scores)
+    scores = prediction.scores | {"accuracy": 100.0 * right}
+    return common.Prediction(prediction.place, prediction.shown | {"value": found}, scores)
 
 
 # --- Scoring ---
@@ -314,24 +319,23 @@ def evaluate(
 def _main_metric(example: common.Example, args: Args) -> str:
     if "text" in example.row:
         return "loss"
-    return "accuracy" if example.row.get("value") or args.labels or args.answer not in (None, "text") else "rougeL"
+    return "accuracy" if checks_value(example, args) or args.labels else "rougeL"
+
+
+def _show(example: common.Example, model: common.Model, args: Args) -> None:
+    learned = list(range(1, len(example.prompt))) if args.train_on_prompt else example.learned
+    common.show_example(replace(example, learned=learned), model.tokenizer)
+    if args.answer is None and "value" in example.row and "def solution(" in model.decode(example.answer):
+        common.warn("the reasoning is programs, whose values are found only with --answer python")
 
 
 def main(args: Args) -> None:
     with common.Run("sft", args) as run:
         model = common.Model(args.model, args)
-        encode = common.Encoder(model, args, loss_on_prompt=args.train_on_prompt)
-        data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
+        data = common.load_data(args, common.Encoder(model, args), run.scratch, sample="instructions.jsonl")
         run.begin(data)
         if data.train:
-            first = data.train[0]
-            common.show_example(first, model.tokenizer)
-            if (
-                first.row.get("value")
-                and args.answer is None
-                and "def solution(" in model.tokenizer.decode(first.answer)
-            ):
-                common.warn("the reasoning is programs, whose values are found only with --answer python")
+            _show(data.train[0], model, args)
 
         model.load()
         optimizer = adamw(model.weights.values(), args)

@@ -3,9 +3,7 @@
 import json
 import os
 import random
-import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import torch
@@ -71,6 +69,7 @@ def save_tiny(folder, family, seed, tokenizer=None, spell=None, **options):
         "cohere": ("cohere", gated),
         "granite": ("granite", gated | {"logits_scaling": 4.0}),
         "phi": ("phi", gated),
+        "phimoe": ("phimoe", gated),
         "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2}),
         "bert": ("bert", sizes | {"intermediate_size": 48}),
         "t5": ("t5", t5),
@@ -146,28 +145,11 @@ def run(script, out, **flags):
     return Path(out)
 
 
-def command(script, ranks=0, **flags):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1"]
-    launcher = [*torchrun, f"--master_port={port}"] if ranks else []
-    return [sys.executable, *launcher, str(ROOT / script), *argv(**flags)]
-
-
-ON_CPU = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+ON_CPU = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def execute(words, **options):
     return subprocess.run(words, **{"capture_output": True, "text": True, "timeout": 900, "env": ON_CPU} | options)
-
-
-def run_on_ranks(ranks, jobs, folder):
-    """Run several (script, flags) under one torchrun, which takes longer to start than they do to run."""
-    path = folder / f"jobs-{ranks}.json"
-    path.write_text(json.dumps([(script, argv(**SMALL | flags)) for script, flags in jobs]))
-    done = execute([*command("tests/run_jobs.py", ranks), str(path)])
-    assert done.returncode == 0, done.stderr[-5000:]
 
 
 def metrics(out, name=None, split="train"):

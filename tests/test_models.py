@@ -143,3 +143,14 @@ def test_different_end_tokens_warn_and_both_stop(tiny, capsys):
     _, student = pair(tiny(tokenizer={"eos": "m"}), tiny())
     assert student.stop_ids == [0, 15]
     assert "end tokens" in capsys.readouterr().err
+
+
+def test_the_tokenizer_flag_does_not_hide_a_teachers_different_ids(tiny):
+    teacher, args = tiny(tokenizer={"vocabulary": VOCABULARY[::-1]}), common.Args(tokenizer=tiny())
+    assert common.tokenizer_difference(common.Model(teacher, args, trained=False), common.Model(tiny(), args))
+
+
+def test_a_window_that_only_the_mask_knows_of_is_kept(tiny):
+    folder = tiny("phimoe", sliding_window=6, num_local_experts=2)
+    expected = dense_logits(reference(folder, torch.float32), EXAMPLES)
+    assert_close(our_logits(load(folder), EXAMPLES), expected, atol=1e-4, rtol=0)

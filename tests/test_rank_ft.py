@@ -1,0 +1,136 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+from helpers import (
+    GOLDEN,
+    SMALL,
+    assert_golden,
+    metrics,
+    ranking_rows,
+    read_lines,
+    reference,
+    results,
+    run,
+    write_rows,
+)
+
+import common
+import rank_ft
+
+FLAGS = {"template": "{query} m {document} l", "relevant_token": "k"}
+
+
+def test_golden():
+    scores = torch.tensor(GOLDEN["inputs"]["rank_scores"], requires_grad=True)
+    assert_golden("rank", rank_ft.pair_loss(scores[:, 0], scores[:, 1], 1).mean(), {"rank_scores": scores})
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_scores_equal_trec_evals(seed):
+    pytrec_eval, rng = pytest.importorskip("pytrec_eval"), random.Random(seed)
+    labels = [rng.choice([0, 0, 0, 1, 2, 3]) for _ in range(rng.randint(4, 30))]
+    scores = [rng.random() for _ in labels[3:]]
+    evaluator = pytrec_eval.RelevanceEvaluator(
+        {"q": {str(i): x for i, x in enumerate(labels)}}, {"map", "recip_rank", "ndcg_cut"}
+    )
+    theirs = evaluator.evaluate({"q": {str(i): score for i, score in enumerate(scores, 3)}})["q"]
+    expected = {"mrr": 100 * theirs["recip_rank"], "map": 100 * theirs["map"], "ndcg@10": 100 * theirs["ndcg_cut_10"]}
+    assert rank_ft.query_scores(labels[3:], scores, unranked=labels[:3]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("labels", [[1, 0, 0], [0, 0, 1]])
+def test_ties_earn_nothing(labels):
+    scores = rank_ft.ranking_scores([{"query": "q", "label": label, "score": 0.5} for label in labels], 1)
+    assert [scores[name] for name in ("pair_accuracy", "mrr", "map", "ndcg@10")] == pytest.approx(
+        [0, 100 / 3, 100 / 3, 50]
+    )
+
+
+def test_a_long_input_loses_the_end_of_its_document(tiny):
+    args = rank_ft.Args(model=tiny("t5"), **SMALL | FLAGS | {"max_prompt_length": 8})
+    model, notes = common.Model(args.model, args, seq2seq=True), Counter()
+    encode = rank_ft.CandidateEncoder(model, args)
+    (example,) = encode({"query": "a b", "document": "c d e f g h", "label": "1"}, True, notes)
+    assert model.tokenizer.decode(example.prompt) == "a b m c d e l </s>" and notes.total() == 1
+    with pytest.raises(common.Mistake, match="--max-prompt-length 8"):
+        encode({"query": "a a a a a a", "document": "c"}, False, notes)
+
+
+def test_pairs_stay_within_a_query_and_follow_the_grades():
+    judged = [("a", 2), ("b", 1), ("a", 1), ("a", 0), ("b", 0), ("a", 0), ("c", 1), ("c", 1)]
+    pairs = rank_ft.Pairs(
+        [common.Example([1], [1], row={"query": q, "label": y}, place=i) for i, (q, y) in enumerate(judged)]
+    )
+    drawn = {(x.place, y.place) for step in range(1, 40) for x, y in pairs.step_share(step, rank_ft.Args(model=""))}
+    assert drawn == {(0, 2), (0, 3), (0, 5), (2, 3), (2, 5), (1, 4)}
+
+
+def score(model, query, document):
+    ids = [3 + "abcdefghijklm".index(word) for word in f"{query} m {document} l".split()]
+    return model(input_ids=torch.tensor([[*ids, 0]]), decoder_input_ids=torch.tensor([[1]])).logits[0, 0, 13]
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_a_step_against_a_dense_reference(tiny, tmp_path, family):
+    data = [row | {"neg": row["neg"][0]} for row in ranking_rows(4)]
+    given = {
+        "train": write_rows(tmp_path / "rows.jsonl", data),
+        "micro_batch_size": 3,
+        "dropout": 0,
+        "rank_temperature": 2,
+    }
+    (record,) = metrics(run(rank_ft, tmp_path / "run", model=tiny(family), steps=1, **given, **FLAGS))
+    model = reference(tiny(family))
+    scores = torch.stack(
+        [torch.stack([score(model, row["query"], row[side]) for side in ("pos", "neg")]) for row in data]
+    )
+    loss = torch.nn.functional.cross_entropy(scores / 2, torch.zeros(4, dtype=torch.long))
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+    assert (record["loss"], record["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=2e-4)
+
+
+def test_it_learns_and_then_reranks_candidates_without_labels(tiny, tmp_path):
+    data = [{"query": query, "pos": f"{query} a", "neg": [f"{query} b", "b"]} for query in "cdefg"]
+    train = write_rows(tmp_path / "judged.jsonl", data)
+    new = write_rows(tmp_path / "new.jsonl", [{"query": "c", "document": text} for text in ("c b", "c a")])
+    out = run(
+        rank_ft,
+        tmp_path / "run",
+        model=tiny("flan"),
+        train=train,
+        test=[train, new],
+        steps=30,
+        lr=0.01,
+        dropout=0,
+        **FLAGS,
+    )
+    assert results(out)["judged"]["ndcg@10"] == results(out)["judged"]["pair_accuracy"] == 100
+    assert results(out)["new"] == {"count": 2, "queries": 1}
+    model = reference(out / "final")
+    for line in read_lines(out / "predictions/new.jsonl"):
+        assert line["score"] == pytest.approx(score(model, line["query"], line["document"]).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "message"),
+    [
+        ({"query": "a", "document": "b", "label": 1}, {}, "no pair to learn from"),
+        ({"query": "a", "document": "b", "label": "good"}, {}, "line 1: the label 'good' is not a number"),
+        ({"q": "a", "d": "b"}, {}, "--columns"),
+        ({"query": "a", "pos": "b", "neg": "c"}, {"relevant_token": "a b"}, "--relevant-token"),
+        ({"query": "a", "pos": "b", "neg": "c"}, {"template": "{query}"}, "--template"),
+    ],
+)
+def test_refusals(tiny, tmp_path, row, flags, message):
+    with pytest.raises(common.Mistake, match=message):
+        run(rank_ft, tmp_path / "run", model=tiny("t5"), train=write_rows(tmp_path / "a.jsonl", [row]), **FLAGS | flags)
+
+
+def test_rows_of_one_query_that_grade_a_document_differently_are_not_pooled(tiny, tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"query": "a", "pos": p, "neg": n} for p, n in ("bc", "cd")])
+    out = run(rank_ft, tmp_path / "run", model=tiny("t5"), test=path, steps=0, **FLAGS)
+    b, c, d = (score(reference(tiny("t5")), "a", document).item() for document in "bcd")
+    assert results(out)["a"]["pair_accuracy"] == 50 * (b > c) + 50 * (c > d)

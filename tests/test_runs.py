@@ -1,0 +1,457 @@
+"""What holds for all five scripts: the work may be cut any way, and the same command again finishes the run."""
+
+import importlib
+import json
+import random
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import (
+    ON_CPU,
+    ROOT,
+    SMALL,
+    argv,
+    execute,
+    metrics,
+    random_rows,
+    ranking_rows,
+    read_lines,
+    results,
+    run,
+    weights,
+    write_rows,
+)
+from processes import (
+    exhaust_memory_in_step,
+    fill_disk_in_step,
+    finish,
+    free_port,
+    kill_at_file_event,
+    signal_in_step,
+    spawn,
+)
+from torch.testing import assert_close
+
+import common
+import sft
+
+SCRIPTS = ["promptkd", "kd", "sft", "seq2seq_ft", "rank_ft"]
+
+
+@pytest.fixture
+def job(tiny, tmp_path):
+    """Flags for a short run of a script. Its last batch of an epoch has one row, so some ranks get none."""
+
+    def flags(script, **more):
+        make = ranking_rows if script == "rank_ft" else random_rows
+        train, dev = write_rows(tmp_path / "train.jsonl", make(9)), write_rows(tmp_path / "held.jsonl", make(5, seed=1))
+        own = {
+            "promptkd": {"teacher": tiny("llama", 1), "student": tiny(), "exposure_bias": True, "exposure_samples": 1},
+            "kd": {"teacher": tiny("bloom", 1), "student": tiny("llama"), "on_policy": 0.5, "prompt_kl_weight": 1},
+            "sft": {"model": tiny(), "temperature": 1},
+            "seq2seq_ft": {"model": tiny("t5"), "beams": 2, "loss_mean": "sample"},
+            "rank_ft": {"model": tiny("bart"), "template": "{query} m {document}", "relevant_token": "k"},
+        }[script]
+        shared = {"train": train, "dev": dev, "test": dev, "steps": 4, "eval_every": 2, "save_every": 1, "lr": 0.003}
+        return own | shared | {"best_metric": "loss"} | more
+
+    return flags
+
+
+def records(out):
+    timing = ("seconds", "peak_gib")
+    return [{k: x for k, x in line.items() if k not in timing} for line in read_lines(out / "metrics.jsonl")]
+
+
+def assert_identical(out, whole):
+    assert records(out) == records(whole) and results(out) == results(whole)
+    for folder in ("final", "best"):
+        assert_close(weights(out, folder), weights(whole, folder), rtol=0, atol=0)
+
+
+def assert_equal_but_for_rounding(out, whole):
+    for ours, theirs in zip(records(out), records(whole), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+    for ours, theirs in zip(*(read_lines(x / "predictions/held.jsonl") for x in (out, whole)), strict=True):
+        assert ours.pop("score", 0) == pytest.approx(theirs.pop("score", 0), abs=0.02)
+        assert ours == theirs
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+# --- The result doesn't depend on how the work is cut ---
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_micro_batches_ranks_and_sharding_change_nothing(job, tmp_path, script):
+    flags = job(script, dropout=0, save_every=0)
+    finish(script, tmp_path / "whole", **flags)
+    for ranks, parallel, size in ((1, "ddp", 1), (2, "ddp", 1), (2, "fsdp", 1), (3, "fsdp", 3)):
+        out = tmp_path / f"{ranks}{parallel}"
+        finish(script, out, ranks, parallel=parallel, micro_batch_size=size, eval_batch_size=size, **flags)
+        assert_equal_but_for_rounding(out, tmp_path / "whole")
+
+
+MODES = ["lora", "prompt", "prefix", "ia3", "adapter", "parallel-adapter", "compacter", "bitfit"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_every_mode_under_ddp_and_fsdp(job, tmp_path, script, mode):
+    flags = job(script, dropout=0, tune=mode, tune_bottleneck=4, steps=3, eval_every=3)
+    finish(script, tmp_path / "whole", **flags)
+    for parallel in ("ddp", "fsdp"):
+        finish(
+            script,
+            tmp_path / parallel,
+            2,
+            parallel=parallel,
+            micro_batch_size=1,
+            activation_checkpointing=True,
+            **flags,
+        )
+        assert_equal_but_for_rounding(tmp_path / parallel, tmp_path / "whole")
+
+
+@pytest.mark.parametrize("flags", [{"dtype": "bf16"}, {"dtype": "fp16", "tune": "lora"}])
+def test_sixteen_bits_under_fsdp_with_offload(job, tmp_path, flags):
+    finish(
+        "promptkd",
+        tmp_path / "half",
+        2,
+        parallel="fsdp",
+        cpu_offload=True,
+        **job("promptkd", dropout=0, temperature=0, **flags),
+    )
+    finish("promptkd", tmp_path / "full", **job("promptkd", dropout=0, temperature=0, steps=1))
+    assert metrics(tmp_path / "half", "guide_kl")[0] == pytest.approx(
+        metrics(tmp_path / "full", "guide_kl")[0], rel=0.2
+    )
+
+
+def test_seqkd_on_two_ranks(job, tmp_path):
+    flags = job("kd", seqkd=True, on_policy=0, dropout=0)
+    finish("kd", tmp_path / "one", **flags)
+    finish("kd", tmp_path / "two", 2, parallel="fsdp", eval_batch_size=2, **flags)
+    assert read_lines(tmp_path / "one/seqkd.jsonl") == read_lines(tmp_path / "two/seqkd.jsonl")
+
+
+@pytest.mark.slow
+def test_compile_changes_nothing_and_saves_plain_names(job, tmp_path):
+    finish("sft", tmp_path / "plain", **job("sft", dropout=0))
+    finish("sft", tmp_path / "compiled", compile=True, **job("sft", dropout=0))
+    assert_equal_but_for_rounding(tmp_path / "compiled", tmp_path / "plain")
+    assert weights(tmp_path / "compiled").keys() == weights(tmp_path / "plain").keys()
+
+
+# --- Interruptions ---
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_repeated_kills_change_not_one_bit(job, tmp_path, script):
+    flags, rng, out = job(script, dropout=0.2, micro_batch_size=2), random.Random(script), tmp_path / "cut"
+    finish(script, tmp_path / "whole", **flags)
+    for _ in range(3):
+        fault = (kill_at_file_event, str(out), rng.randint(25, 55))
+        assert spawn(script, out, fault=fault, **flags).statuses == [-signal.SIGKILL]
+    assert "Resuming" in finish(script, out, **flags).out
+    assert_identical(out, tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_a_kill_before_any_file_operation(job, tmp_path):
+    flags = job("sft", dropout=0.2, steps=2, eval_every=1, keep=1)
+    finish("sft", tmp_path / "whole", **flags)
+    first, second = metrics(tmp_path / "whole", "loss", "dev")
+    assert second < first  # so best/ is written, and then replaced
+    for number in range(1, 1000):
+        out = tmp_path / f"cut-{number}"
+        if spawn("sft", out, fault=(kill_at_file_event, str(out), number), **flags).statuses == [0]:
+            break
+        finish("sft", out, **flags)
+        assert_identical(out, tmp_path / "whole")
+    assert 60 < number < 999
+
+
+@pytest.mark.parametrize(("ranks", "parallel", "number"), [(3, "ddp", signal.SIGTERM), (2, "fsdp", signal.SIGUSR1)])
+def test_a_signal_to_one_rank_saves_and_stops_them_all(job, tmp_path, ranks, parallel, number):
+    flags, out = job("promptkd", dropout=0.2, teacher_dropout=True, parallel=parallel, save_every=0), tmp_path / "cut"
+    finish("promptkd", tmp_path / "whole", ranks, **flags)
+    assert spawn("promptkd", out, ranks, (signal_in_step, 2, number, 1), **flags).statuses == [128 + number] * ranks
+    assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-2"]
+    finish("promptkd", out, ranks, **flags)
+    assert_identical(out, tmp_path / "whole")
+
+
+def test_a_run_moves_between_ranks_and_between_ddp_and_fsdp(job, tmp_path):
+    flags, out = job("promptkd", dropout=0), tmp_path / "moved"
+    finish("promptkd", tmp_path / "whole", **flags)
+    for step, ranks, parallel in ((1, 2, "ddp"), (2, 3, "fsdp"), (3, 1, "fsdp")):
+        ended = spawn("promptkd", out, ranks, (signal_in_step, step, signal.SIGTERM), parallel=parallel, **flags)
+        assert ended.statuses == [143] * ranks
+    assert "after step 3" in finish("promptkd", out, **flags).out
+    assert_equal_but_for_rounding(out, tmp_path / "whole")
+
+
+def test_fp16_resumes_with_its_loss_scale(job, tmp_path):
+    flags, out = job("sft", dtype="fp16", steps=10, lr=1e-4), tmp_path / "cut"
+    finish("sft", tmp_path / "whole", **flags)
+    spawn("sft", out, fault=(signal_in_step, 8, signal.SIGTERM), **flags)
+    assert json.loads((out / "checkpoints/step-8/step.json").read_text())["scaler"]["scale"] < 65536
+    finish("sft", out, **flags)
+    assert_identical(out, tmp_path / "whole")
+    assert None in metrics(out, "grad_norm") and metrics(out, "grad_norm")[-1] > 0  # overflowed, and recovered
+
+
+@pytest.mark.parametrize("damage", ["flip", "missing", "record"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(job, tmp_path, damage):
+    flags, out = job("sft"), tmp_path / "cut"
+    finish("sft", tmp_path / "whole", **flags)
+    spawn("sft", out, fault=(signal_in_step, 3, signal.SIGTERM), **flags)
+    (out / "checkpoints/step-2/.DS_Store").write_text("no damage")
+    shutil.copytree(out / "best", out / "best.old")  # the user's own copy
+    data = out / "checkpoints/step-3/__0_0.distcp"
+    if damage == "flip":
+        data.write_bytes(data.read_bytes()[:5000] + b"\xff\xff" + data.read_bytes()[5002:])
+    elif damage == "missing":
+        data.unlink()
+    else:
+        data.with_name("step.json").write_text("{")
+    ended = finish("sft", out, **flags)
+    assert "step-3 is damaged" in ended.err and "after step 2" in ended.out
+    assert_identical(out, tmp_path / "whole")
+    assert (out / "best.old/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("step", [3, 4])  # in a checkpoint, and in best/
+def test_a_full_disk_leaves_what_was_saved_whole(job, tmp_path, step):
+    flags, out = job("sft", keep=1), tmp_path / "cut"
+    finish("sft", tmp_path / "whole", **flags)
+    ended = spawn("sft", out, fault=(fill_disk_in_step, step), **flags)
+    assert ended.statuses == [1] and "disk may be full" in ended.err and "Traceback" not in ended.err
+    assert f"after step {step - 1}" in finish("sft", out, **flags).out
+    assert_identical(out, tmp_path / "whole")
+    assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-4"]
+
+
+def test_out_of_memory_says_what_to_lower(job, tmp_path):
+    ended = spawn("sft", tmp_path / "run", fault=(exhaust_memory_in_step, 1), **job("sft"))
+    assert ended.statuses == [1] and "--micro-batch-size" in ended.err and "Traceback" not in ended.err
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_loss_that_is_not_finite_stops_the_run_and_spoils_nothing(job, tmp_path, script):
+    out = tmp_path / "run"
+    ended = spawn(script, out, **job(script, lr=1e30, eval_every=0))
+    assert ended.statuses == [1] and "is not finite at step" in ended.err and "Traceback" not in ended.err
+    assert not (out / "final").exists() and None not in [x for record in metrics(out) for x in record.values()]
+    assert len(list(out.glob("checkpoints/*"))) == len(metrics(out))
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_the_others_do_not_hang_when_a_rank_dies(job, tmp_path, parallel):
+    ended = spawn("kd", tmp_path / "run", 2, (signal_in_step, 2, signal.SIGKILL, 1), parallel=parallel, **job("kd"))
+    assert ended.statuses == [1, -signal.SIGKILL]
+
+
+# --- The run's folder ---
+
+
+def test_changes_are_refused_by_name_and_a_finished_run_says_so(job, tmp_path, capsys):
+    flags, out = job("sft"), tmp_path / "run"
+    before = snapshot(run(sft, out, **flags))
+    with pytest.raises(common.Mistake, match="--lr was 0.003, now 0.1"):
+        run(sft, out, **flags | {"lr": 0.1})
+    with pytest.raises(common.Mistake, match="a run of sft.py"):
+        run(importlib.import_module("kd"), out, **job("kd"))
+    with pytest.raises(common.Mistake, match="the data of --train has changed"):
+        run(sft, out, **flags | {"train": write_rows(tmp_path / "other.jsonl", random_rows(9, seed=2))})
+    with pytest.raises(SystemExit, match="0"):
+        run(sft, out, **flags | {"train": shutil.copy(flags["train"], tmp_path / "moved.jsonl"), "micro_batch_size": 1})
+    assert "is finished" in capsys.readouterr().out and snapshot(out) == before
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "config.json"])
+def test_a_folder_that_is_not_ours_is_left_untouched(job, tmp_path, name):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / name).write_text('{"model_type": "gpt2"}')
+    before = snapshot(tmp_path / "mine")
+    with pytest.raises(common.Mistake, match="no run of ours"):
+        run(sft, tmp_path / "mine", **job("sft"))
+    assert snapshot(tmp_path / "mine") == before
+
+
+def test_a_run_that_another_process_is_writing_is_left_untouched(job, tmp_path):
+    with common.Run("sft", common.Args(out=str(tmp_path / "run"))) as held:
+        (held.scratch / "0.arrow").write_text("in use")
+        before, ended = snapshot(held.out), spawn("sft", held.out, **job("sft"))
+        assert ended.statuses == [2] and "another process" in ended.err and snapshot(held.out) == before
+
+
+def test_the_default_folder_follows_the_flags_that_matter():
+    def folder(**flags):
+        return common.Run("sft", sft.Args(model="m", **flags)).out
+
+    assert folder() == folder(micro_batch_size=1, parallel="fsdp")
+    assert len({folder(), folder(lr=0.5), folder(train=("a",))}) == 3 and str(folder()).startswith("runs/sft-")
+
+
+def test_a_test_file_called_dev_does_not_replace_the_dev_scores(job, tmp_path):
+    (tmp_path / "other").mkdir()
+    out = run(sft, tmp_path / "run", **job("sft", test=write_rows(tmp_path / "other/dev.jsonl", random_rows(2))))
+    assert {name: scores["count"] for name, scores in results(out).items()} == {"dev": 5, "other_dev": 2}
+
+
+def test_a_stored_run_of_format_1_resumes_and_its_models_load(tmp_path, monkeypatch):
+    """tests/format-1 was stopped after step 2 of 4. It must never be regenerated: every release has to open it."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format-1", tmp_path / "copy"))
+    stored = json.loads((tmp_path / "copy/expected.json").read_text())
+    for name, (script, flags, losses) in stored.items():
+        out = run(importlib.import_module(script), name, **flags)
+        assert metrics(out, "seconds")[:2] == metrics(ROOT / "tests/format-1" / name, "seconds")
+        assert metrics(out, "loss") == pytest.approx(losses, rel=1e-3)
+        best = ROOT / "tests/format-1" / name / "best"
+        again = run(sft, f"{name}-scored", model=best, test="rows.jsonl", steps=0)
+        assert results(again)["rows"]["loss"] == pytest.approx(
+            json.loads((best / "scores.json").read_text())["scores"]["loss"], rel=1e-3
+        )
+
+
+def test_a_newer_format_is_refused(job, tmp_path):
+    config = run(sft, tmp_path / "run", **job("sft")) / "config.json"
+    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(common.Mistake, match="format version 2"):
+        run(sft, tmp_path / "run", **job("sft"))
+
+
+def test_a_repositorys_code_runs_only_when_trusted(job, tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "custom")
+    (folder / "own.py").write_text(
+        f"import transformers\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        "class Config(transformers.GPT2Config):\n    model_type = 'own'\n"
+        "class Model(transformers.GPT2LMHeadModel):\n    config_class = Config\n"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    ended = spawn("sft", tmp_path / "run", **job("sft", model=folder))
+    assert ended.statuses == [2] and "--trust-remote-code" in ended.err and not (tmp_path / "ran").exists()
+    finish("sft", tmp_path / "run", 2, parallel="fsdp", trust_remote_code=True, **job("sft", model=folder))
+    assert (tmp_path / "ran").exists()
+
+
+# --- Mistakes ---
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"learning_rate": 1}, "unrecognized arguments: --learning-rate"),
+        ({"lr": "fast"}, "--lr"),
+        ({"lr": "nan"}, "--lr is nan"),
+        ({"batch_size": 0}, "--batch-size is 0, but must be at least 1"),
+        ({"dropout": 2}, "--dropout is 2.0, but must be from 0 to 1"),
+        ({"tune": "dora"}, "--tune"),
+        ({"best_metric": "luck"}, "--best-metric"),
+        ({"cpu_offload": True}, "--cpu-offload needs --parallel fsdp"),
+        ({"train": "missing.jsonl"}, "missing.jsonl: no such data file"),
+        ({"test": "no/such/folder"}, "no/such/folder"),
+        ({"template": "alpacca"}, "--template 'alpacca'"),
+        ({"template": "{query"}, "--template"),
+        ({"template": "{document} {nothing}"}, "line 1: .*nothing|{document}"),
+        ({"columns": "prompt"}, "NEW=OLD"),
+        ({"tokenizer": "/no/such/tokenizer"}, "--tokenizer"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_mistake_is_named_before_any_weights_load(job, tmp_path, monkeypatch, script, flags, message):
+    monkeypatch.setattr(common.Model, "load", lambda *_: pytest.fail("the weights were loaded"))
+    with pytest.raises(common.Mistake, match=message):
+        run(importlib.import_module(script), tmp_path / "run", **job(script) | flags)
+    assert not list(tmp_path.glob("run/*"))
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_wrong_model_is_named(job, tiny, tmp_path, script):
+    role, module = "student" if "kd" in script else "model", importlib.import_module(script)
+    other_kind = tiny() if script.endswith("_ft") else tiny("t5")
+    for model, message in ((other_kind, "this script trains"), (tmp_path / "none", "can't load the model .*none")):
+        with pytest.raises(common.Mistake, match=message):
+            run(module, tmp_path / "run", **job(script) | {role: model})
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_help_explains_every_flag(script, capsys):
+    kind = importlib.import_module(script).Args
+    with pytest.raises(SystemExit, match="0"):
+        common.parse_flags(kind, ["--help"])
+    shown = capsys.readouterr().out
+    assert all(f"\n  --{name.replace('_', '-')}" in shown for name in kind.__dataclass_fields__)
+
+
+# --- Under torchrun itself ---
+
+
+def torchrun(script, out, *options, **flags):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master_addr=127.0.0.1", *options]
+    return [*launcher, str(ROOT / f"{script}.py"), *argv(**SMALL | flags, out=out)]
+
+
+def test_a_mistake_is_said_once_with_status_2(job, tmp_path):
+    flags = job("promptkd")
+    with open(flags["train"], "a") as file:
+        file.write('{"prompt": \n')
+    done = execute(
+        torchrun("promptkd", tmp_path / "run", "--nproc_per_node=2", f"--master_port={free_port()}", **flags)
+    )
+    assert done.stderr.count("train.jsonl: line 10 is not JSON") == 1
+    assert "exitcode  : 2" in done.stderr and "common.py" not in done.stderr
+
+
+@pytest.mark.slow
+def test_two_nodes(job, tmp_path):
+    flags, options = job("promptkd", dropout=0), ["--nnodes=2", "--nproc_per_node=1", f"--master_port={free_port()}"]
+    commands = [
+        torchrun("promptkd", tmp_path / "two", *options, f"--node_rank={i}", parallel="fsdp", **flags) for i in (0, 1)
+    ]
+    nodes = [subprocess.Popen(command, env=ON_CPU) for command in commands]
+    try:
+        assert [node.wait(600) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    finish("promptkd", tmp_path / "one", **flags)
+    assert_equal_but_for_rounding(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.slow
+def test_slurms_signal_reaches_the_ranks_through_torchrun(job, tmp_path):
+    options = ["--nproc_per_node=2", f"--master_port={free_port()}", "--signals-to-handle=SIGTERM,SIGUSR1"]
+    command = torchrun("sft", tmp_path / "run", *options, **job("sft", steps=2000, save_every=0))
+    with subprocess.Popen(command, env=ON_CPU, stdout=subprocess.PIPE, text=True) as launcher:
+        next(line for line in launcher.stdout if line.startswith("dev, step"))
+        launcher.send_signal(signal.SIGUSR1)
+        assert "on SIGUSR1" in launcher.communicate(timeout=600)[0]
+    (saved,) = (tmp_path / "run/checkpoints").iterdir()
+    assert saved.name == f"step-{len(metrics(tmp_path / 'run'))}"
+
+
+def test_small_updates_are_not_rounded_away_in_bf16(tiny):
+    args = sft.Args(model=tiny(), dtype="bf16", weight_decay=0, clip=0)
+    model = common.Model(args.model, args)
+    model.load()
+    weight = next(iter(model.weights.values()))
+    optimizer, scaler = sft.adamw([weight.requires_grad_()], args), torch.amp.GradScaler("cpu", enabled=False)
+    weight.data.fill_(1)
+    for _ in range(100):
+        weight.grad = torch.ones_like(weight)
+        sft.update(optimizer, scaler, 1e-5, args)
+    assert weight.mean().item() == pytest.approx(0.999, abs=1e-5)

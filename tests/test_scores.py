@@ -1,0 +1,68 @@
+import random
+
+import pytest
+from helpers import GOLDEN
+from rouge_score.rouge_scorer import RougeScorer
+
+import common
+
+
+def test_golden_rouge_and_exact_match():
+    given = GOLDEN["metrics"]["instruction"]
+    scores = list(map(common.score_text, given["predictions"], given["references"]))
+    for name, expected in given["values"].items():
+        assert sum(score[name] for score in scores) / 3 == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["rouge1", "rouge2", "rougeL"])
+def test_latin_text_scores_exactly_as_in_rouge_score(kind):
+    rng, theirs = random.Random(0), RougeScorer([kind], use_stemmer=True)
+    words = ["Running", "runs", "café", "naïve,", "it's", "3.14", "the", "cats", "cat", "🙂", "x_y", "flies\n", "今"]
+    for _ in range(200):
+        prediction, reference = (" ".join(rng.choices(words, k=rng.randint(4, 9))) for _ in range(2))
+        assert common.rouge(prediction, reference, kind) == theirs.score(reference, prediction)[kind].fmeasure
+
+
+@pytest.mark.parametrize(
+    ("prediction", "reference", "expected"),
+    [
+        ("今天天气很好", "今天天气很好", 1),
+        ("今天很好。", "今天天气很好", 0.8),
+        ("Привет, мир", "привет большой мир", 0.8),
+        ("नमस्ते दुनिया", "नमस्ते दोस्त", 0.5),
+    ],
+)
+def test_other_scripts(prediction, reference, expected):
+    assert common.rouge(prediction, reference) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "references", "task", "accuracy", "f1"),
+    [
+        ("a b", ["a c d"], "CB", 0, 40),
+        ("Yes", ["yes"], "", 0, 0),
+        ("b\na", ["a★b"], "MultiRC", 100, 100),
+        ("a", ["a★b"], "MultiRC", 0, 200 / 3),
+        ("b", ["a★b"], "ReCoRD", 100, 100),
+        ("a x", ["a★b"], "ReCoRD", 0, 100 / 3),
+        ("b", ["a★b"], "other", 0, 0),
+    ],
+)
+def test_accuracy_and_f1(prediction, references, task, accuracy, f1):
+    scores = common.score_text(prediction, references, task)
+    assert (scores["accuracy"], scores["f1"]) == pytest.approx((accuracy, f1))
+
+
+def test_response_split_and_groups(tiny):
+    model = common.Model(tiny(), common.Args())
+    fields = [{"response_split": "c", "category": "x"}, {"category": "y"}, {"category": "y"}]
+    examples = [
+        common.Example([3], [], references=[text], row=row)
+        for text, row in zip(["a c d", "a", ""], fields, strict=True)
+    ]
+    examples[2].references = []
+    predictions = [common.predict(example, [5, 4, 5, 6, 0], model, 0) for example in examples]  # c b c d
+    assert [prediction.shown["prediction"] for prediction in predictions] == ["d", "c b c d", "c b c d"]
+    means = common.mean_scores(predictions)
+    assert [means[f"accuracy{group}"] for group in ("", "/category/x", "/category/y")] == [50, 100, 0]
+    assert means["length"] == 4
