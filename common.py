@@ -78,9 +78,10 @@ class Mistake(Exception):
 @contextmanager
 def _blame(what: str, *kinds: type[Exception]) -> Iterator[None]:
     """Report a Mistake, or an error of the given kinds, as a Mistake about `what`."""
+    kinds = (Mistake, *kinds)
     try:
         yield
-    except (Mistake, *kinds) as error:
+    except kinds as error:
         text = str(error).strip().replace("the argument `trust_remote_code=True`", "--trust-remote-code")
         raise Mistake(f"{what}: {text[:800]}") from None
 
@@ -1226,9 +1227,9 @@ class Model:
             net = self._receive(name, trained) if self._sharded else self._build(name, trained, device())
         for layer in _layers(net.hf):
             if self.args.activation_checkpointing:
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
             if self.args.compile:
-                layer.forward = torch.compile(layer.forward, dynamic=True)  # type: ignore[method-assign]
+                layer.forward = torch.compile(layer.forward, dynamic=True)
         self._try_graph = net.packed and device().type == "cuda"
         self._net, self._wrapped, self._all_weights = net, net, dict(net.named_parameters())
         self.weights = {key: weight for key, weight in self._all_weights.items() if weight.requires_grad}
@@ -1242,7 +1243,7 @@ class Model:
         args, stored = self.args, _stored_tuning(name)
         tuning = stored or (args if trained else TuneArgs())
         whole = trained and args.tune == "full"
-        kind = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
+        kind: Any = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
         options: Row = {"dtype": torch.float32 if trained else self.dtype, "trust_remote_code": args.trust_remote_code}
         if getattr(self.config, "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # The default one ignores the cap.
@@ -1356,7 +1357,7 @@ class Model:
             for key, slot in self._shell.to(on).named_parameters():
                 weight = self._all_weights[key].detach()
                 if isinstance(weight, DTensor):
-                    weight = weight.to(device(), dtype).full_tensor()
+                    weight = DTensor.full_tensor(weight.to(device(), dtype))  # type: ignore[arg-type]
                 if wanted:
                     slot.data = weight.to(on, dtype)
             yield self._shell

@@ -13,7 +13,7 @@ import importlib.util
 import math
 import operator
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass
 from functools import partial
@@ -317,7 +317,7 @@ def _add_row_scores(prediction: common.Prediction, args: Args) -> None:
 def _corpus_scores(predictions: Sequence[common.Prediction], args: Args) -> common.Scores:
     """The scores that belong to a whole split, as means over the seeds."""
     seeds = sorted({prediction.shown["seed"] for prediction in predictions})
-    sums: dict[str, float] = Counter()
+    sums: common.Scores = defaultdict(float)
     for seed in seeds:
         rows = [prediction.shown for prediction in predictions if prediction.shown["seed"] == seed]
         if args.wants("bleu") and (scored := [row for row in rows if row["references"]]):

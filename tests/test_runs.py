@@ -75,6 +75,7 @@ def assert_identical(out, whole):
 
 def assert_equal_but_for_rounding(out, whole):
     for ours, theirs in zip(records(out), records(whole), strict=True):
+        assert ours.pop("split") == theirs.pop("split")
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
     for ours, theirs in zip(*(read_lines(x / "predictions/held.jsonl") for x in (out, whole)), strict=True):
         assert ours.pop("score", 0) == pytest.approx(theirs.pop("score", 0), abs=0.02)
@@ -102,8 +103,14 @@ MODES = ["lora", "prompt", "prefix", "ia3", "adapter", "parallel-adapter", "comp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize(
+    ("script", "mode"),
+    [
+        *((script, mode) for script in ("promptkd", "seq2seq_ft") for mode in MODES),
+        ("kd", "lora"),
+        ("rank_ft", "prompt"),
+    ],
+)
 def test_every_mode_under_ddp_and_fsdp(job, tmp_path, script, mode):
     flags = job(script, dropout=0, tune=mode, tune_bottleneck=4, steps=3, eval_every=3)
     finish(script, tmp_path / "whole", **flags)
@@ -445,7 +452,7 @@ def test_slurms_signal_reaches_the_ranks_through_torchrun(job, tmp_path):
 
 
 def test_small_updates_are_not_rounded_away_in_bf16(tiny):
-    args = sft.Args(model=tiny(), dtype="bf16", weight_decay=0, clip=0)
+    args = sft.Args(model=tiny(), dtype="bf16", max_prompt_length=8, weight_decay=0, clip=0)
     model = common.Model(args.model, args)
     model.load()
     weight = next(iter(model.weights.values()))

@@ -7,32 +7,34 @@ import tempfile
 from pathlib import Path
 
 from transformers import AutoTokenizer
-from workload import DEVICE, flags, report, rows
+from workload import DEVICE, flags, prompts, report
 
 
 def main() -> None:
     parser = flags(__doc__)
-    parser.add_argument("script", choices=["promptkd", "kd", "sft"])
+    parser.add_argument("script", choices=["promptkd", "kd"])
     args = parser.parse_args()
     timed = args.steps
     args.steps += args.script == "promptkd"  # Its last step has no anchor, and would flatter us.
-    pair = ["--teacher", args.teacher, "--student", args.student]
-    own = {
-        "promptkd": pair,
-        "kd": [*pair, "--on-policy", "1", "--loss", "reverse_kl"],
-        "sft": ["--model", args.student],
-    }
+    own = ["--on-policy", "1", "--loss", "reverse_kl"] if args.script == "kd" else []
+    own += ["--dtype", "bf16" if DEVICE.type == "cuda" else "fp32"]
     with tempfile.TemporaryDirectory() as folder:
-        found = rows(args, AutoTokenizer.from_pretrained(args.student), answers=args.script == "sft")
-        Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in found))
-        command = [sys.executable, str(Path(__file__).parents[2] / f"{args.script}.py"), *own[args.script]]
-        for name in ("steps", "batch_size", "micro_batch_size", "max_prompt_length", "max_new_tokens"):
+        found = prompts(args, AutoTokenizer.from_pretrained(args.student))
+        Path(folder, "rows.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in found))
+        command = [sys.executable, str(Path(__file__).parents[2] / f"{args.script}.py"), *own]
+        for name in (
+            "teacher",
+            "student",
+            "steps",
+            "batch_size",
+            "micro_batch_size",
+            "max_prompt_length",
+            "max_new_tokens",
+        ):
             command += ["--" + name.replace("_", "-"), str(getattr(args, name))]
         command += ["--train", f"{folder}/rows.jsonl", "--out", f"{folder}/run", "--no-shuffle"]
         command += ["--lr", "1e-12", "--dropout", "0", "--eval-every", "0", "--save-every", "0"]
-        subprocess.run(
-            [*command, "--dtype", "bf16" if DEVICE.type == "cuda" else "fp32"], check=True, stdout=sys.stderr
-        )
+        subprocess.run(command, check=True, stdout=sys.stderr)
         steps = [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()][:timed]
     seconds, tokens = [step["seconds"] for step in steps], [step["tokens"] for step in steps]
     report(f"{args.script}.py, micro-batch {args.micro_batch_size}", seconds, tokens, steps[-1]["peak_gib"])

@@ -2,7 +2,7 @@
 
     python tests/bench/run.py --train dolly.jsonl.gz
 
-The kd and sft jobs need `trl`. Nothing else should run on the machine meanwhile.
+The kd job needs `trl`. Nothing else should run on the machine meanwhile.
 """
 
 import argparse
@@ -21,25 +21,26 @@ class Workload(NamedTuple):
     mean_length: int
     batch_size: int
     budget: int  # of a prompt, and of an answer
+    our_micro_batch: int
     plain_micro_batches: tuple[int, ...]
     trl_micro_batches: tuple[int, ...]
 
 
 WORKLOADS = {
-    "cpu": Workload("gpt2", "distilgpt2", 40, 8, 128, (1, 4), (1, 2, 4)),
-    "gpu": Workload("gpt2-xl", "gpt2", 75, 32, 256, (2, 16), (8, 32)),
-    "gpu-large-vocabulary": Workload("qwen2.5-3b", "qwen2.5-0.5b", 75, 32, 256, (2, 4), (8, 32)),
+    "cpu": Workload("gpt2", "distilgpt2", 40, 8, 128, 4, (1, 4), (1, 2, 4)),
+    "gpu": Workload("gpt2-xl", "gpt2", 75, 32, 256, 16, (2, 16), (8, 32)),
+    "gpu-large-vocabulary": Workload("qwen2.5-3b", "qwen2.5-0.5b", 75, 32, 256, 16, (2, 4), (8, 32)),
 }
 
 
 def jobs(name: str, encoder_decoder: str) -> dict[str, list[str]]:
     """For each job our command, and then its peer's at every setting worth trying."""
     load = WORKLOADS[name]
-    ours = f"--micro-batch-size {min(16, load.batch_size)}"
+    ours = f"--micro-batch-size {load.our_micro_batch}"
     caches = [""] if name == "cpu" else ["", "--cache static"]
 
-    def decoding(mode: str, model: str = "") -> list[str]:
-        return [f"decoding.py {side} {mode} {model and '--student'} {model}" for side in ("ours", "generate")]
+    def decoding(mode: str) -> list[str]:
+        return [f"decoding.py {side} {mode} --student {encoder_decoder}" for side in ("ours", "generate")]
 
     return {
         "promptkd": [f"ours.py promptkd {ours}"]
@@ -48,10 +49,8 @@ def jobs(name: str, encoder_decoder: str) -> dict[str, list[str]]:
         + [
             f"trl_on_policy.py --micro-batch-size {size} {cache}" for size in load.trl_micro_batches for cache in caches
         ],
-        "sft": [f"ours.py sft {ours}"] + [f"trl_sft.py --micro-batch-size {size}" for size in load.trl_micro_batches],
-        "sampled": decoding("sampled"),
-        "seq2seq-greedy": decoding("greedy", encoder_decoder),
-        "seq2seq-beam": decoding("beam", encoder_decoder),
+        "seq2seq-greedy": decoding("greedy"),
+        "seq2seq-beam": decoding("beam"),
     }
 
 
@@ -64,8 +63,11 @@ def call(script: str, *words: str) -> str:
 
 def print_rows(job: str, sides: list[list[dict]]) -> None:
     rates = [[run["tokens_per_second"] for run in runs] for runs in sides]
-    for runs, own in zip(sides, rates, strict=True):
-        steps = [seconds for run in runs for seconds in run["step_seconds"]]
+    times = [[seconds for run in runs for seconds in run["step_seconds"]] for runs in sides]
+    for runs, own, steps in zip(sides, rates, times, strict=True):
+        ratio = statistics.mean(rates[0]) / statistics.mean(own)
+        if job == "seq2seq-beam":  # The two searches find answers of different lengths, so compare their time.
+            ratio = sum(steps) / sum(times[0])
         cells = [
             job,
             runs[0]["name"],
@@ -73,7 +75,7 @@ def print_rows(job: str, sides: list[list[dict]]) -> None:
             f"{statistics.median(steps):.2f} ({min(steps):.2f} to {max(steps):.2f})",
             f"{runs[0]['tokens_per_step']:.0f}",
             f"{max(run['peak_gib'] for run in runs):.2f}",
-            "" if runs is sides[0] else f"{statistics.mean(rates[0]) / statistics.mean(own):.2f}×",
+            "" if runs is sides[0] else f"{ratio:.2f}×",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
 

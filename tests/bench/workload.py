@@ -1,4 +1,4 @@
-"""The flags, rows and one-line report that every side of the benchmark shares."""
+"""The flags, prompts and one-line report that every side of the benchmark shares."""
 
 import argparse
 import gzip
@@ -30,9 +30,9 @@ def flags(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def rows(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, answers: bool = False) -> list[dict[str, str]]:
-    """The file's first prompts that fit, in the Alpaca layout and in order. With `answers`, those must fit too."""
-    found: list[dict[str, str]] = []
+def prompts(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """The file's first prompts that fit, in the Alpaca layout and in order."""
+    found: list[str] = []
     with (gzip.open if args.train.endswith(".gz") else open)(args.train, "rt", encoding="utf-8") as lines:
         for row in map(json.loads, lines):
             context = row.get("context") or row.get("input")
@@ -43,19 +43,11 @@ def rows(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, answers: 
                 + (f"### Input:\n{context}\n\n" if context else "")
                 + "### Response:\n"
             )
-            answer = row.get("response") or row.get("output") if answers else ""
-            if (
-                len(tokenizer.encode(text)) <= args.max_prompt_length
-                and len(tokenizer.encode(answer)) < args.max_new_tokens
-            ):
-                found.append({"prompt": text, "completion": answer})
+            if len(tokenizer.encode(text)) <= args.max_prompt_length:
+                found.append(text)
             if len(found) == args.steps * args.batch_size:
                 return found
     raise SystemExit(f"{args.train} has only {len(found)} rows that fit; lower --steps")
-
-
-def prompts(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    return [row["prompt"] for row in rows(args, tokenizer)]
 
 
 def report(name: str, seconds: list[float], tokens: list[float], peak_gib: float | None = None) -> None:
