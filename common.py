@@ -338,9 +338,7 @@ def _read_table(file: TextIO, separators: str, known: set[str]) -> Iterator[tupl
         raise Mistake(f"no header names a field that we know; found {top[first].strip()[:200]!r}. See --columns")
     if len(set(named := list(filter(None, header)))) < len(named):
         raise Mistake(f"the header has a field twice: {header}; rename one")
-    spaced = (
-        top[first].count(separator + " ") == len(header) - 1 > 0
-    )  # typed as `prompt, completion`, and so the rows will be
+    spaced = top[first].count(separator + " ") == len(header) - 1 > 0  # typed as `prompt, completion`
     reader = csv.reader(chain(top[first + 1 :], lines), delimiter=separator, strict=True, skipinitialspace=spaced)
     while True:
         where = f"line {first + reader.line_num + 2}"
@@ -1152,6 +1150,35 @@ def _load_tokenizer(source: str, args: ModelArgs) -> tuple[Any, int]:
     return tokenizer, ids[0] if ids and not tokenizer.decode(ids, skip_special_tokens=True) else tokenizer.eos_token_id
 
 
+def _load_pretrained(name: str, config: Any, dtype: torch.dtype, args: ModelArgs) -> Any:
+    kind: Any = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    options: Row = {"dtype": dtype, "trust_remote_code": args.trust_remote_code}
+    if getattr(config, "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # The default one ignores the cap.
+    with _blame("can't load the weights", Exception):
+        hf, report = kind.from_pretrained(_base_of(name), output_loading_info=True, **options)
+    if report["missing_keys"]:
+        raise Mistake(f"it lacks a language model's weights, such as {sorted(report['missing_keys'])[0]}")
+    try:
+        hf.generation_config.validate(strict=True)
+    except ValueError:  # We never use these settings, but transformers would refuse to save a model with them.
+        hf.generation_config = transformers.GenerationConfig.from_model_config(hf.config)
+    _merge_peft_adapter(hf, name)
+    return hf
+
+
+def _adjust_layers(hf: nn.Module, dropout: float | None) -> None:
+    """Change the modules and not the config, so that a saved model keeps its own settings."""
+    for module in hf.modules():
+        for key, value in [*vars(module).items(), *module.named_children()]:
+            if isinstance(value, NewGELUActivation):
+                setattr(module, key, nn.GELU("tanh"))  # the same function, in one kernel
+            elif key == "layerdrop":
+                setattr(module, key, 0.0)  # Ranks that skip different layers would wait for each other forever.
+            elif dropout is not None and type(value) in (int, float) and re.search("dropout|^p$", key):
+                setattr(module, key, dropout)
+
+
 class Logits(NamedTuple):
     """Logits that haven't been computed yet, since N x vocabulary is too much to hold. See `chunked`."""
 
@@ -1198,8 +1225,8 @@ class Model:
         self._tuning: TuneArgs = stored or (args if self.trained else TuneArgs())
         soft = prefix_length + (self._tuning.tune == "prompt") * (self._tuning.tune_size or _SIZES["prompt"])
         prompt, answer = args.max_prompt_length + soft, args.max_new_tokens + self._tuning.tune_decoder_size
-        needed, limit = max(prompt, answer) if self.seq2seq else prompt + answer, math.inf
-        if needed > (limit := getattr(config, "max_position_embeddings", None) or limit):
+        needed = max(prompt, answer) if self.seq2seq else prompt + answer
+        if needed > (limit := getattr(config, "max_position_embeddings", None) or math.inf):
             raise Mistake(
                 f"--max-prompt-length {args.max_prompt_length}, --max-new-tokens {args.max_new_tokens} and {soft} "
                 f"soft tokens need {needed} positions, but the model has {limit}. Lower one of them"
@@ -1243,27 +1270,8 @@ class Model:
         args, stored = self.args, _stored_tuning(name)
         tuning = stored or (args if trained else TuneArgs())
         whole = trained and args.tune == "full"
-        kind: Any = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
-        options: Row = {"dtype": torch.float32 if trained else self.dtype, "trust_remote_code": args.trust_remote_code}
-        if getattr(self.config, "attn_logit_softcapping", None):
-            options["attn_implementation"] = "eager"  # The default one ignores the cap.
-        with _blame("can't load the weights", Exception):
-            hf, report = kind.from_pretrained(_base_of(name), output_loading_info=True, **options)
-        if report["missing_keys"]:
-            raise Mistake(f"it lacks a language model's weights, such as {sorted(report['missing_keys'])[0]}")
-        try:
-            hf.generation_config.validate(strict=True)
-        except ValueError:  # We never use these settings, but transformers would refuse to save a model with them.
-            hf.generation_config = transformers.GenerationConfig.from_model_config(hf.config)
-        _merge_peft_adapter(hf, name)
-        for module in hf.modules():
-            for key, value in [*vars(module).items(), *module.named_children()]:
-                if isinstance(value, NewGELUActivation):
-                    setattr(module, key, nn.GELU("tanh"))  # the same function, in one kernel
-                elif key == "layerdrop":
-                    setattr(module, key, 0.0)  # Ranks that skip different layers would wait for each other forever.
-                elif type(value) in (int, float) and re.search("dropout|^p$", key) and trained:
-                    setattr(module, key, value if args.dropout is None else args.dropout)
+        hf = _load_pretrained(name, self.config, torch.float32 if trained else self.dtype, args)
+        _adjust_layers(hf, args.dropout if trained else None)
         net = _Network(hf.requires_grad_(whole))
         torch.manual_seed(args.seed)
         with _blame(f"--tune {tuning.tune}"):
@@ -1322,9 +1330,8 @@ class Model:
     def head(self, hidden: Tensor) -> Tensor:
         """All the logits of a few positions, computed in float32: [n, D] -> [n, V]. For many, use `chunked`."""
         if linear := self._net.linear_head:
-            hidden = F.linear(
-                hidden.float(), linear.weight.float(), None if linear.bias is None else linear.bias.float()
-            )
+            bias = None if linear.bias is None else linear.bias.float()
+            hidden = F.linear(hidden.float(), linear.weight.float(), bias)
         return self._logits(hidden)
 
     def _project(self, hidden: Tensor) -> Tensor:
@@ -1366,7 +1373,7 @@ class Model:
                 slot.data = slot.new_empty(0)
 
     @contextmanager
-    def decoder(self, examples: Sequence[Example], steps: int, prefix: Tensor | None = None) -> Iterator[Decoder]:
+    def decoder(self, examples: Sequence[Example], steps: int) -> Iterator[Decoder]:
         """A decoder for these prompts. All ranks must enter; after that none waits for another, even under FSDP."""
         with self._plain_copy(self.dtype, device()) as net, torch.no_grad():
             if self._try_graph:  # Not at load, where under FSDP no GPU has the whole model.
@@ -1375,7 +1382,7 @@ class Model:
                     net.decoder = _GraphDecoder
                 else:
                     say(f"{self.name} decodes without a CUDA graph: same results, but slower.")
-            yield net.decoder(net, examples, steps, self.width, prefix)
+            yield net.decoder(net, examples, steps, self.width)
 
     def save(self, folder: Path) -> None:
         """Write the model so that transformers loads it, or if its tuning can't be merged, so that we do."""
@@ -1803,10 +1810,8 @@ def _merge_peft_adapter(hf: Any, name: str) -> None:
 class Decoder:
     """Gives each row's next logits; the caller picks the tokens. This one has no cache, and so fits any model."""
 
-    def __init__(
-        self, net: _Network, examples: Sequence[Example], steps: int, width: int | None, prefix: Tensor | None = None
-    ) -> None:
-        self._net, self._examples, self._steps, self._width, self._prefix = net, examples, steps, width, prefix
+    def __init__(self, net: _Network, examples: Sequence[Example], steps: int, width: int | None) -> None:
+        self._net, self._examples, self._steps, self._width = net, examples, steps, width
         self.history = _pad([net.context(e) for e in examples] or [[0]], net.device, left=True)[0]  # [B, so far]
         self._taken = 0
 
@@ -1837,7 +1842,7 @@ class Decoder:
     def _prefill(self) -> Tensor:
         answers = self.history[:, self.history.shape[1] - self._taken :].tolist()
         batch = Batch([e.with_answer([*answer, 0]) for e, answer in zip(self._examples, answers, strict=True)])
-        return self._net(batch, self._prefix)[self._taken :: self._taken + 1]
+        return self._net(batch)[self._taken :: self._taken + 1]
 
     def _step(self, tokens: Tensor) -> Tensor:
         return self._prefill()
@@ -1848,7 +1853,7 @@ class _OwnCacheDecoder(Decoder):
 
     def _prefill(self) -> Tensor:
         net = self._net
-        vectors, lead = net.soft_prompt(self._prefix)
+        vectors, lead = net.soft_prompt()
         ids, self._mask = _pad([lead + net.context(example) for example in self._examples], net.device, left=True)
         self._carried = net.encode(self._examples)
         self._takes_positions = "position_ids" in inspect.signature(net.hf.forward).parameters
@@ -1886,7 +1891,7 @@ class _SlotDecoder(Decoder):
 
     def _prefill(self) -> Tensor:
         net = self._net
-        vectors, lead = net.soft_prompt(self._prefix)
+        vectors, lead = net.soft_prompt()
         packed = self._packed = _PackedRows([lead + example.prompt for example in self._examples], net.device)
         self._slots: dict[nn.Module, Tensor] = {}  # for each layer, [2, B, key heads, positions, D]
         self._position = packed.starts.diff().long()  # [B], where each row's next token goes
@@ -2020,9 +2025,8 @@ class Run:
         self._flags = json.loads(json.dumps(asdict(args)))
         self._defaults = json.loads(json.dumps({name: getattr(type(args), name, None) for name in self._flags}))
         self._binding = [name for name, about in _flags(type(args)).items() if not about["free"]]
-        given = {
-            n: v for n in sorted([*self._binding, "train", "dev", "test"]) if (v := self._flags[n]) != self._defaults[n]
-        }
+        names = sorted([*self._binding, "train", "dev", "test"])  # Defaults are left out, so new flags move no run.
+        given = {name: self._flags[name] for name in names if self._flags[name] != self._defaults[name]}
         self.out = Path(args.out or f"runs/{script}-{hashlib.sha256(json.dumps(given).encode()).hexdigest()[:8]}")
         self.scratch = self.out / ".rows"  # tokenised rows, for as long as this process runs
         self._config: Row = {"format_version": FORMAT_VERSION, "script": script, "flags": self._flags}
@@ -2157,9 +2161,7 @@ class Run:
     def log(self, step: int, metrics: Scores) -> None:
         """Record a training step. One that isn't finite stops the run, before anything of it is saved."""
         for name, value in metrics.items():
-            skipped = self._scaler.is_enabled() and name.endswith(
-                "grad_norm"
-            )  # In fp16 an overflow now and then is normal.
+            skipped = self._scaler.is_enabled() and name.endswith("grad_norm")  # fp16 overflows now and then.
             if not math.isfinite(value) and not skipped:
                 advice = "Nothing of it was saved. Try a lower --lr, or in place of fp16, --dtype bf16 or fp32."
                 _stop(f"{name} is not finite at step {step}. {advice}", status=1)
@@ -2191,9 +2193,8 @@ class Run:
             with self._replacing(self.out / "best") as folder:
                 save(folder)
                 if rank() == 0:
-                    _write_json(
-                        folder / "scores.json", {"format_version": FORMAT_VERSION, "step": step, "scores": scores}
-                    )
+                    record = {"format_version": FORMAT_VERSION, "step": step, "scores": scores}
+                    _write_json(folder / "scores.json", record)
 
     @property
     def best(self) -> Path | None:
