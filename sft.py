@@ -281,7 +281,7 @@ def judge(prediction: common.Prediction, example: common.Example, args: Args) ->
         same_value(found, reference, args.answer != "choice" and parse_number(reference) is not None)
         for reference in example.references
     )
-    scores = prediction.scores | {"accuracy": 100.0 * right}
+    scores = {"accuracy": 100.0 * right, "length": prediction.scores["length"]}  # ROUGE says nothing of a value.
     return common.Prediction(prediction.place, prediction.shown | {"value": found}, scores)
 
 
