@@ -115,7 +115,11 @@ def test_plain_text_is_scored_by_its_loss(tiny, tmp_path):
 )
 def test_judging(prediction, value, answer, right):
     example = common.Example([1], [], references=[value], row={"value": value})
-    judged = sft.judge(common.Prediction(0, {"prediction": prediction}, {"length": 1, "rougeL": 50}), example, sft.Args(model="", answer=answer))
+    judged = sft.judge(
+        common.Prediction(0, {"prediction": prediction}, {"length": 1, "rougeL": 50}),
+        example,
+        sft.Args(model="", answer=answer),
+    )
     assert judged.scores == {"accuracy": 100 * right, "length": 1}
 
 
