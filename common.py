@@ -14,6 +14,7 @@ import fcntl
 import glob
 import gzip
 import hashlib
+import importlib.util
 import inspect
 import json
 import math
@@ -160,9 +161,7 @@ def launch(main: Callable[[T], None], kind: type[T]) -> None:
 
 
 def _stop(message: str, status: int) -> NoReturn:
-    if (
-        os.environ.get("LOCAL_RANK", "0") != "0"
-    ):  # Rank 0 has almost surely found it too, and torchrun then ends this one.
+    if os.environ.get("LOCAL_RANK", "0") != "0":  # Rank 0 almost surely stops too, and torchrun then ends this one.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(10)
     print(f"error: {message}", file=sys.stderr, flush=True)
@@ -415,6 +414,7 @@ def as_text(value: Any) -> str:
         return text.encode().decode()
 
 
+@cache
 def _template_fields(template: str) -> list[str]:
     return [name.split("[")[0].strip().lower() for _, name, _, _ in string.Formatter().parse(template) if name]
 
@@ -946,15 +946,31 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Ro
 
 
 class _PackedRows:
-    """Rows laid end to end with no padding, as a batch of one. Each attends only to itself."""
+    """Rows laid end to end with no padding, as a batch of one. Each attends only to itself.
 
-    def __init__(self, rows: Sequence[list[int]], on: torch.device) -> None:
+    Rows that begin alike, under one template or soft prompt, may `share` that beginning, and the model reads it once.
+    """
+
+    def __init__(self, rows: Sequence[list[int]], on: torch.device, share: bool = True) -> None:
         self.lengths = [len(row) for row in rows]
-        self.ids = torch.tensor([list(chain(*rows))], device=on)
-        self.positions = torch.cat([torch.arange(length) for length in self.lengths])[None].to(on)
         self.starts = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=on)
+        known: dict[tuple[int, int], int] = {}  # a token's place in the batch, by the place before it and its id
+        places = []
+        for number, row in enumerate(rows):
+            place = -1 if share else -1 - number
+            for token in row:
+                places.append(place := known.setdefault((place, token), len(known)))
+        self.places = torch.tensor(places, device=on)  # for each token of the rows, its place in the batch
+        self._firsts = torch.tensor(np.unique(places, return_index=True)[1], device=on)  # and the way back
+        self.ids = torch.tensor([list(chain(*rows))], device=on)[:, self._firsts]
+        self.positions = torch.cat([torch.arange(length) for length in self.lengths])[None].to(on)[:, self._firsts]
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Row) -> Tensor:
+        # Unlike x[places], index_select adds up a shared token's gradients in a fixed order on a CPU.
+        q, k, v = (x.transpose(1, 2).index_select(1, self.places).transpose(1, 2) for x in (q, k, v))
+        return self._attend_by_row(q, k, v, options).index_select(1, self._firsts)
+
+    def _attend_by_row(self, q: Tensor, k: Tensor, v: Tensor, options: Row) -> Tensor:
         window, longest = options.get("sliding_window") or math.inf, max(self.lengths)
         plain = not options["dropout"] and not options.get("softcap") and window >= longest
         plain = plain and q.shape[3] == v.shape[3] and q.shape[3] in range(8, 257, 8)  # what flash attention takes
@@ -994,6 +1010,7 @@ class _Network(nn.Module):
         self.soft_prompts = nn.ParameterDict()  # of --tune prompt: "input", and perhaps "decoder"
         self.packed = self.split_head = False  # the fast paths, until _choose_paths has tried them
         self.decoder: type[Decoder] = Decoder
+        self.has_dropout = True
 
     @property
     def device(self) -> torch.device:
@@ -1059,9 +1076,9 @@ class _Network(nn.Module):
         on = self.device
         row, column = batch.row.to(on), batch.column.to(on) + len(lead)
         if self.packed:
-            layout = _PackedRows(rows, on)
+            layout = _PackedRows(rows, on, share=not (self.training and self.has_dropout))  # Each has its own masks.
             hidden, _ = self.run(layout.ids, vectors, position_ids=layout.positions, layout=layout)
-            return hidden[0, layout.starts[row] + column]
+            return hidden[0].index_select(0, layout.places[layout.starts[row] + column])
         if self.seq2seq:
             column = column - torch.tensor([len(example.prompt) - 1 for example in batch.examples], device=on)[row]
         hidden, _ = self.run(_pad(rows, on)[0], vectors, **self.encode(batch.examples))  # Causal, so no mask.
@@ -1087,7 +1104,7 @@ class _Network(nn.Module):
         return logits
 
 
-_PROBES = [Example([5, 3, 6], [4, 7, 5]), Example([7], [6, 3, 4])]
+_PROBES = [Example([5, 3, 6], [4, 7, 5]), Example([5], [6, 3, 4])]
 
 
 def _agrees(attempt: Callable[[], Tensor], expected: Tensor, dtype: torch.dtype) -> bool:
@@ -1167,16 +1184,22 @@ def _load_pretrained(name: str, config: Any, dtype: torch.dtype, args: ModelArgs
     return hf
 
 
+def _dropouts(net: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Each module that keeps a dropout rate, and under what name."""
+    settings = ((module, key, value) for module in net.modules() for key, value in vars(module).items())
+    return [(m, key) for m, key, value in settings if type(value) in (int, float) and re.search("dropout|^p$", key)]
+
+
 def _adjust_layers(hf: nn.Module, dropout: float | None) -> None:
     """Change the modules and not the config, so that a saved model keeps its own settings."""
+    for module, key in _dropouts(hf) if dropout is not None else ():
+        setattr(module, key, dropout)
     for module in hf.modules():
         for key, value in [*vars(module).items(), *module.named_children()]:
             if isinstance(value, NewGELUActivation):
                 setattr(module, key, nn.GELU("tanh"))  # the same function, in one kernel
             elif key == "layerdrop":
                 setattr(module, key, 0.0)  # Ranks that skip different layers would wait for each other forever.
-            elif dropout is not None and type(value) in (int, float) and re.search("dropout|^p$", key):
-                setattr(module, key, dropout)
 
 
 class Logits(NamedTuple):
@@ -1276,6 +1299,7 @@ class Model:
         torch.manual_seed(args.seed)
         with _blame(f"--tune {tuning.tune}"):
             _tune(net, tuning, self.tokenizer)
+        net.has_dropout = any(getattr(module, key) for module, key in _dropouts(net))
         if stored:
             net.load_state_dict(load_file(Path(name, "tuning.safetensors")), strict=False)
         for key, weight in net.named_parameters():
@@ -1896,9 +1920,9 @@ class _SlotDecoder(Decoder):
         self._slots: dict[nn.Module, Tensor] = {}  # for each layer, [2, B, key heads, positions, D]
         self._position = packed.starts.diff().long()  # [B], where each row's next token goes
         self._rows = torch.arange(len(self._position), device=net.device)
-        self._owner = self._rows.repeat_interleave(self._position)  # [tokens], the row of each packed token
+        self._owner = self._rows.repeat_interleave(self._position)  # the row of each of the prompts' tokens
         hidden, _ = net.run(packed.ids, vectors, position_ids=packed.positions, layout=self)
-        return hidden[0, packed.starts[1:] - 1]
+        return hidden[0, packed.places[packed.starts[1:] - 1]]
 
     def _step(self, tokens: Tensor) -> Tensor:
         return self._advance(tokens, int(self._position.max()) + 1)
@@ -1915,7 +1939,9 @@ class _SlotDecoder(Decoder):
         if layer not in self._slots:
             length = max(self._packed.lengths) + self._steps
             self._slots[layer] = v.new_zeros(2, len(self._rows), v.shape[1], length, v.shape[3])
-            self._slots[layer][:, self._owner, :, self._packed.positions[0]] = new[:, 0].permute(2, 0, 1, 3)
+            places = self._packed.places
+            prompts = new[:, 0].permute(2, 0, 1, 3)[places]  # [tokens, 2, key heads, D]
+            self._slots[layer][:, self._owner, :, self._packed.positions[0, places]] = prompts
             return self._packed.attend(layer, q, k, v, options)
         self._slots[layer][:, self._rows, :, self._position] = new[:, :, :, 0].transpose(0, 1)
         keys, values = self._slots[layer][:, :, :, : self._age.shape[-1]]
@@ -1976,6 +2002,7 @@ class RunArgs:
     eval_every: int | None = flag(None, "steps between dev scores; 0 is never (default: an epoch)")
     save_every: int | None = flag(None, "steps between checkpoints; 0 is never (default: an epoch)", free=True)
     keep: int = flag(2, "how many checkpoints to keep; 0 is all", free=True)
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = flag((), "send the metrics there as well", free=True)
 
 
 @dataclass(kw_only=True)
@@ -2017,6 +2044,37 @@ def _peak_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
+_Tracker = Callable[[Scores, int], None]  # takes scores and their step
+
+
+@contextmanager
+def _tensorboard(folder: Path, flags: Row, done: int) -> Iterator[_Tracker]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    def track(scores: Scores, step: int) -> None:
+        for name, value in scores.items():
+            writer.add_scalar(name, value, step)
+        writer.flush()  # or a kill would leave a gap before the checkpoint
+
+    with SummaryWriter(str(folder), purge_step=done + 1) as writer:  # Steps that are taken again replace the old.
+        yield track
+
+
+@contextmanager
+def _wandb(folder: Path, flags: Row, done: int) -> Iterator[_Tracker]:
+    import wandb
+
+    if not (folder / "id").exists():  # so that a resumed run goes on in the same charts
+        _write_lines(folder / "id", [os.urandom(8).hex()])
+    known_as: Row = {"id": (folder / "id").read_text().strip(), "name": folder.absolute().parent.name}
+    project = os.environ.get("WANDB_PROJECT", "plainkd")
+    with wandb.init(project=project, dir=folder.parent, config=flags, resume="allow", **known_as) as run:
+        yield run.log
+
+
+_TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb}
+
+
 class Run:
     """A run's folder, held for the length of a `with` block. Every rank calls every method; rank 0 writes."""
 
@@ -2031,8 +2089,12 @@ class Run:
         self.scratch = self.out / ".rows"  # tokenised rows, for as long as this process runs
         self._config: Row = {"format_version": FORMAT_VERSION, "script": script, "flags": self._flags}
         self._cleanup, self._results, self._signal = ExitStack(), dict[str, Scores](), 0
+        self._trackers: list[_Tracker] = []
 
     def __enter__(self) -> Run:
+        if missing := [name for name in self.args.report_to if not importlib.util.find_spec(name)]:
+            raise Mistake(f"--report-to {missing[0]} needs a package: pip install {missing[0]}")
+
         def claim() -> Row:
             with _blame(f"--out {self.out}", OSError), ExitStack() as cleanup:
                 stored = self._claim(cleanup)
@@ -2042,8 +2104,8 @@ class Run:
         self._stored = on_rank_zero(claim)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+    def __exit__(self, *error: Any) -> None:
+        self._cleanup.__exit__(*error)
 
     def _claim(self, cleanup: ExitStack) -> Row:
         """Lock the folder, and return its config if it holds work that a changed command would spoil."""
@@ -2059,7 +2121,7 @@ class Run:
             fcntl.flock(cleanup.enter_context((self.out / ".lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Mistake("another process is still writing this run; wait for it, or choose another") from None
-        if contents <= {"config.json"}:  # Not a step was taken, so there is nothing to spoil.
+        if contents <= {"config.json", *_TRACKERS}:  # Not a step was taken, so there is nothing to spoil.
             stored = {}
         elif stored["script"] != self._config["script"]:
             raise Mistake(f"it is a run of {stored['script']}.py; choose another")
@@ -2100,6 +2162,7 @@ class Run:
         self.total_steps = self._epoch * self.args.epochs if self.args.steps is None else self.args.steps
         self._weights, self._optimizers, self._scaler = weights, optimizers, scaler
         done = on_rank_zero(self._rewind)
+        on_rank_zero(partial(self._open_trackers, done))
         if done:
             say(f"Resuming {self.out} after step {done}.")
             folder = self.out / "checkpoints" / f"step-{done}"
@@ -2150,6 +2213,11 @@ class Run:
             file.truncate(min(record["metrics_bytes"], file.seek(0, os.SEEK_END)))
         return record["step"]
 
+    def _open_trackers(self, done: int) -> None:
+        for name in dict.fromkeys(self.args.report_to):
+            with _blame(f"--report-to {name}", Exception):
+                self._trackers.append(self._cleanup.enter_context(_TRACKERS[name](self.out / name, self._flags, done)))
+
     def _append(self, split: str, step: int, scores: Scores) -> None:
         if rank() == 0:
             finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
@@ -2157,6 +2225,8 @@ class Run:
                 file.write(json.dumps({"split": split, "step": step} | finite, ensure_ascii=False) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
+        for track in self._trackers:
+            track({f"{split}/{name}": value for name, value in scores.items()}, step)
 
     def log(self, step: int, metrics: Scores) -> None:
         """Record a training step. One that isn't finite stops the run, before anything of it is saved."""

@@ -10,10 +10,10 @@ decoder's first step. For a better and a worse document of one query, the loss i
 Shapes: P pairs, V vocabulary.
 """
 
+import hashlib
 import json
 import math
 import zlib
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass
@@ -179,17 +179,14 @@ class Pairs:
     """An epoch has a pair for each document that outranks another of its query. The worse one is drawn anew."""
 
     def __init__(self, candidates: common.Split) -> None:
-        queries: dict[str, list[tuple[float, int]]] = defaultdict(list)
-        for example in (candidates[i] for i in range(len(candidates))):
-            queries[_query_of(example.row)].append((example.row["label"], example.place))
-        self._candidates = candidates
-        self._worse: dict[int, np.ndarray] = {}  # for a candidate, all those of its query with a lower label
-        for judged in queries.values():
-            labels, places = map(np.array, zip(*sorted(judged), strict=True))
-            for label, place in judged:
-                if below := bisect_left(labels, label):
-                    self._worse[place] = places[:below]
-        self._better = sorted(self._worse)
+        rows = (candidates[i].row for i in range(len(candidates)))
+        keys = ((hashlib.sha256(_query_of(row).encode()).digest(), row["label"]) for row in rows)
+        judged = np.fromiter(keys, dtype=[("query", "S16"), ("label", float)])  # a few bytes each, and no text
+        # In order of query and label, a candidate's worse ones stand from its query's start up to its label's.
+        self._candidates, self._order = candidates, judged.argsort(kind="stable")
+        self._query_start = judged["query"][self._order].searchsorted(judged["query"])
+        self._label_start = judged[self._order].searchsorted(judged)
+        self._better = np.flatnonzero(self._label_start > self._query_start)
 
     def __len__(self) -> int:
         return len(self._better)
@@ -198,8 +195,9 @@ class Pairs:
         """This rank's part of a step's pairs, the better document first."""
         pairs = []
         for place, index in common.step_indices(len(self), step, args):
-            better = self._better[index]
-            worse = np.random.default_rng([place, args.seed, step]).choice(self._worse[better])
+            better = int(self._better[index])
+            all_worse = self._order[self._query_start[better] : self._label_start[better]]
+            worse = np.random.default_rng([place, args.seed, step]).choice(all_worse)
             pairs.append((self._candidates[better], self._candidates[int(worse)]))
         return pairs
 

@@ -356,29 +356,36 @@ def evaluate(
 # --- The run ---
 
 
-def _warn_of_lost_targets(model: common.Model, split: common.Split) -> None:
+class _SpellingEncoder(common.Encoder):
     """T5's tokenizer has no newlines, braces or Chinese, and a model can't learn to write what it can't spell."""
-    lost, first = 0, ""
-    for example in (split[i] for i in range(common.rank(), len(split), common.world_size())):
-        target = example.references[0] if example.references else ""
-        kept = model.decode(model.tokenizer.encode(target, add_special_tokens=False))
-        if re.sub(" +", " ", kept).strip() != re.sub(" +", " ", target).strip():
-            lost, first = lost + 1, first or f"{target[:80]!r} becomes {kept[:80]!r}"
-    if lost := sum(common.gather(lost)):
-        first = next(filter(None, common.gather(first)))
-        common.warn(f"{lost:,} of {len(split):,} targets don't survive the tokenizer, so can't be learnt: {first}")
+
+    targets, lost, first = 0, 0, ""
+
+    def __call__(self, row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
+        examples = super().__call__(row, training, notes)
+        for target in (example.references[0] for example in examples if training and example.references):
+            kept = self.model.decode(self.model.tokenizer.encode(target, add_special_tokens=False))
+            self.targets += 1
+            if re.sub(" +", " ", kept).strip() != re.sub(" +", " ", target).strip():
+                self.lost, self.first = self.lost + 1, self.first or f"{target[:80]!r} becomes {kept[:80]!r}"
+        return examples
+
+    def warn_of_lost_targets(self) -> None:
+        if self.lost:
+            share = f"{self.lost:,} of {self.targets:,}"
+            common.warn(f"{share} targets don't survive the tokenizer, so can't be learnt: {self.first}")
 
 
 def main(args: Args) -> None:
     with common.Run("seq2seq_ft", args) as run:
         model = common.Model(args.model, args, seq2seq=True)
         label_tokens(model, args.labels)  # Refuse them now, not at the first scoring.
-        encode = common.Encoder(model, args, needs_prompt=True)
+        encode = _SpellingEncoder(model, args, needs_prompt=True)
         data = common.load_data(args, encode, run.scratch, sample="summaries.jsonl")
         run.begin(data)
         if data.train:
             common.show_example(data.train[0], model.tokenizer)
-            _warn_of_lost_targets(model, data.train)
+            encode.warn_of_lost_targets()
 
         model.load()
         optimizer = adamw(model.weights.values(), args)

@@ -1,0 +1,61 @@
+"""--report-to, read back by each tracker's own reader. Weights & Biases is only ever offline here."""
+
+import importlib.util
+import json
+import signal
+
+import pytest
+from helpers import metrics, run
+from processes import finish, signal_in_step, spawn
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import common
+import sft
+
+
+@pytest.fixture
+def flags(tiny, rows):
+    return {"model": tiny(), "train": rows, "dev": rows, "test": rows, "steps": 4, "eval_every": 2, "save_every": 2}
+
+
+def test_tensorboard_has_every_step_once_after_a_kill(flags, tmp_path):
+    out, flags = tmp_path / "run", flags | {"report_to": "tensorboard"}
+    assert spawn("sft", out, 2, (signal_in_step, 4, signal.SIGKILL), **flags).statuses[0] == -signal.SIGKILL
+    finish("sft", out, 2, **flags)
+    board = EventAccumulator(str(out / "tensorboard")).Reload()
+    for split, name in (("train", "loss"), ("dev", "rougeL"), ("rows", "rougeL")):
+        events = board.Scalars(f"{split}/{name}")
+        assert [event.step for event in events] == metrics(out, "step", split)
+        assert [event.value for event in events] == pytest.approx(metrics(out, name, split))
+
+
+def offline_history(path):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, lines = path.read_bytes(), 7, []  # a header, and then records that each have a 7-byte frame
+    assert len(data) < 2**15  # or else they would be cut into blocks
+    while at < len(data):
+        length = int.from_bytes(data[at + 4 : at + 6], "little")
+        record, at = Record.FromString(data[at + 7 : at + 7 + length]), at + 7 + length
+        if record.HasField("history"):
+            lines.append({x.key or "/".join(x.nested_key): json.loads(x.value_json) for x in record.history.item})
+    return lines
+
+
+@pytest.mark.slow
+def test_wandb_goes_on_under_one_id_after_a_signal(flags, tmp_path):
+    out, flags = tmp_path / "run", flags | {"report_to": "wandb"}
+    assert spawn("sft", out, fault=(signal_in_step, 2, signal.SIGTERM), **flags).statuses == [143]
+    finish("sft", out, **flags)
+    files = sorted(out.glob("wandb/offline-run-*/*.wandb"))
+    assert len(files) == 2 and files[0].name == files[1].name
+    history = [line for path in files for line in offline_history(path)]
+    assert [(line["_step"], line["train/loss"]) for line in history] == list(enumerate(metrics(out, "loss"), 1))
+    assert [line["dev/rougeL"] for line in history if "dev/rougeL" in line] == metrics(out, "rougeL", "dev")
+
+
+def test_a_missing_tracker_is_named_before_anything_is_made(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    with pytest.raises(common.Mistake, match="pip install wandb"):
+        run(sft, tmp_path / "run", report_to="wandb", **flags)
+    assert not (tmp_path / "run").exists()
