@@ -1,0 +1,155 @@
+"""Each recipe at toy size: interrupted, and finished by the same command."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ON_CPU, ROOT, execute, metrics, write_rows
+
+import common
+
+TOY = "--steps 2 --batch-size 2 --max-new-tokens 4 --max-prompt-length 300 --eval-seeds 1 2 --dtype fp32 --save-every 1"
+ENV = ON_CPU | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+# Stands in for torchrun. It hands each command to the test, which spares a process's start, and waits for its status.
+RELAY = '#!/bin/bash\nprintf RUN; printf "\\0%s" "$@"; echo; read -r status; exit "$status"\n'
+
+
+def put(path, rows, array=False):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.write_text(json.dumps(rows)) if array else write_rows(path, rows)
+
+
+def made_up(count, **templates):
+    return [{name: text.format(i) for name, text in templates.items()} for i in range(count)]
+
+
+def promptkd(data):
+    fields = {"instruction": "Say {}", "input": "", "prompt": "Say {}: ", "output": "It is {}"}
+    put(data / "dolly/raw.jsonl", made_up(1004, **fields))
+    for name in ("dolly", "self-inst", "Vicuna", "sinst/11_", "uinst/11_"):
+        put(data / name / "valid.jsonl", made_up(2, **fields))
+    return ["sft", "kd", "seqkd", "gkd", "promptkd", "teacher"], "uinst rougeL", {}
+
+
+def small(data):
+    for name in ("train", "test"):
+        put(data / f"{name}.jsonl", made_up(4, instruction="Say {}", context="", response="It is {}"))
+    paths = {"TRAIN": str(data / "train.jsonl"), "TEST": str(data / "test.jsonl")}
+    return ["sft", "kd", "seqkd", "gkd", "bild", "promptkd", "warm-up", "teacher"], "test rougeL", paths
+
+
+def bild(data):
+    for task in ("boolq", "cb"):
+        rows = made_up(
+            2, instruction="", input="Is {} so? Answer:", output="true", task_name=task, response_split="Answer:"
+        )
+        for split in ("train", "eval"):
+            put(data / task / split / f"input_{split}_{task}.jsonl", rows)
+    return ["sft", "forward_kl", "reverse_kl", "topk_kl", "dkd", "nkd", "normkd", "bild", "teacher"], "cb accuracy", {}
+
+
+def cpm2(data):
+    for split in ("train", "dev"):
+        put(data / f"lcsts/{split}.jsonl", made_up(24, text="今天第{}号天气很好", summary="天气{}"))
+        put(data / f"sogou-log/{split}.jsonl", made_up(24, query="天气{}", pos_doc="预报{}", neg_doc="菜谱"))
+    return ["lcsts-full", "lcsts-prompt", "sogou-log"], "sogou-dev ndcg@10", {}
+
+
+def tuning(data):
+    (data / "splits/default").mkdir(parents=True)
+    for split, count in (("train", 103), ("dev", 2), ("test", 2)):
+        instances = [{"id": str(i), "input": f"word {i}", "output": ["one"]} for i in range(count)]
+        task = {"Definition": ["Count."], "Categories": ["Sums"], "Positive Examples": [], "Negative Examples": []}
+        put(data / f"tasks/{split}_task.json", task | {"Instances": instances}, array=True)
+        (data / f"splits/default/{split}_tasks.txt").write_text(f"{split}_task\n")
+    modes = ["full", "lora", "adapter", "parallel-adapter", "prefix", "prompt", "compacter", "ia3", "bitfit"]
+    return modes, "unseen rougeL", {}
+
+
+def reft(data):
+    question = {"item_id": "svamp_{}", "question": "What is {} + 0?", "answer_value": "{}"}
+    put(data / "svamp_nl.json", made_up(4, **question, answer_cot="Adding 0 leaves {}."), array=True)
+    put(data / "svamp_python_sdp.json", made_up(4, **question, answer_cot="def solution():\n    return {}"), array=True)
+    put(data / "svamp_test_set.json", made_up(2, **question), array=True)
+    return ["svamp-words", "svamp-programs"], "svamp_test_set accuracy", {}
+
+
+RECIPES = [promptkd, small, bild, cpm2, tuning, reft]
+
+
+def settings(recipe, tiny, tmp_path):
+    student = tiny("t5" if recipe in (cpm2, tuning) else "gpt2", spell={})
+    models = {"MODEL": student, "STUDENT": student, "TEACHER": tiny(seed=1, spell={})}
+    names, column, more = recipe(tmp_path / "my data")
+    return names, column, ENV | models | more | {"DATA": str(tmp_path / "my data"), "OUT": str(tmp_path / "my runs")}
+
+
+def train(path, *words):
+    script = importlib.import_module(Path(path).stem)
+    if Path(path).stem == "rank_ft":  # It samples nothing, and a byte is the tiny tokenizer's only kind of token.
+        at = words.index("--eval-seeds")
+        words = [*words[:at], *words[at + 3 :], "--relevant-token", "y"]
+    try:
+        script.main(common.parse_flags(script.Args, words))
+    except SystemExit as ended:
+        return ended.code
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def follow(recipe, env, tmp_path):
+    """The recipe's exit status, and the lines of its tables."""
+    (tmp_path / "relay").write_text(RELAY)
+    command = ["bash", ROOT / f"examples/recipes/{recipe.__name__}.sh", *TOY.split(), "--eval-limit", "4"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=env | {"LAUNCH": "bash relay"}, cwd=tmp_path, **pipes) as shell:
+        table = []
+        for line in shell.stdout:
+            if line.startswith("RUN\0"):
+                print(train(*line[:-1].split("\0")[1:]), file=shell.stdin, flush=True)
+            elif line.startswith("| "):
+                table.append(line)
+    return shell.returncode, table
+
+
+def row_names(table):
+    return [line.split(" | ")[0][2:] for line in table if not line.startswith("| Method")]
+
+
+def test_every_recipe_is_tested():
+    found = {path.stem for path in ROOT.glob("examples/recipes/*.sh")}
+    assert found == {"shared", *(recipe.__name__ for recipe in RECIPES)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_reaches_its_table_after_an_interruption(recipe, tiny, tmp_path, monkeypatch):
+    names, column, env = settings(recipe, tiny, tmp_path)
+    steps, log = [], common.Run.log
+
+    def interrupt_the_second_run(run, step, scores):
+        steps.append((run.out.name, step))
+        if len(steps) == 4:
+            raise KeyboardInterrupt
+        log(run, step, scores)
+
+    monkeypatch.setattr(common.Run, "log", interrupt_the_second_run)
+    assert follow(recipe, env, tmp_path) == (130, [])
+    status, table = follow(recipe, env, tmp_path)
+    assert status == 0 and row_names(table) == names and column in "".join(table)
+    assert steps[3] == steps[4] and len(steps) == len(set(steps)) + 1  # Only the lost step was taken twice.
+    assert all(metrics(run, "step") == [1, 2] for run in Path(env["OUT"]).glob("[!.]*"))
+
+
+@pytest.mark.slow
+def test_under_torchrun_two_seeds_share_a_row(tiny, tmp_path):
+    names, _, env = settings(reft, tiny, tmp_path)
+    done = execute(["bash", ROOT / "examples/recipes/reft.sh", *TOY.split()], env=env | {"SEEDS": "0 1"})
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert row_names(line for line in done.stdout.splitlines() if line.startswith("| ")) == names
+    assert len(list(Path(env["OUT"]).glob("[!.]*"))) == 4
