@@ -917,11 +917,15 @@ def _autocast(weights_on: torch.device, dtype: torch.dtype) -> Any:
 
 
 def _linear(linear: Any, x: Tensor) -> Tensor:
-    """A linear layer's output. For a few rows on an x86 CPU, oneDNN is about twice as fast as torch's choice, MKL."""
+    """A linear layer's output. For a few rows on an x86 CPU, torch's own x @ W.T takes up to four times as long."""
     plain = x.is_cpu and x.dtype == linear.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if plain and 0 < x.shape[:-1].numel() <= 64 and torch.backends.mkl.is_available() and not torch.is_grad_enabled():
-        return torch.ops.mkldnn._linear_pointwise(x, _matrix(linear), linear.bias, "none", [], "")
-    return type(linear).forward(linear, x)
+    rows, matrix = x.shape[:-1].numel(), _matrix(linear)
+    if not plain or not 0 < rows <= 64 or not torch.backends.mkl.is_available() or torch.is_grad_enabled():
+        return type(linear).forward(linear, x)
+    if 1 < rows <= 16 and matrix.is_contiguous():
+        y = (matrix @ x.reshape(rows, -1).T).T.contiguous().view(*x.shape[:-1], -1)
+        return y if linear.bias is None else y + linear.bias
+    return torch.ops.mkldnn._linear_pointwise(x, matrix, linear.bias, "none", [], "")  # oneDNN, in place of MKL
 
 
 def _pad(rows: Sequence[list[int]], on: torch.device, left: bool = False) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
-from workload import DEVICE, DTYPE, flags, prompts, report
+from workload import DEVICE, DTYPE, PRECISION, draw_as_we_do, flags, prompts, report
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
@@ -21,7 +21,7 @@ def ours(args, seq2seq):
         max_new_tokens=args.max_new_tokens,
         temperature=float(args.mode == "sampled"),
         beams=4 if args.mode == "beam" else 1,
-        dtype="bf16" if DEVICE.type == "cuda" else "fp32",
+        dtype=PRECISION,
     )
     model = common.Model(args.student, settings, trained=False, seq2seq=seq2seq)
     model.load()
@@ -30,7 +30,7 @@ def ours(args, seq2seq):
         examples = [common.Example(model.tokenizer.encode(text), [], place=i) for i, text in enumerate(texts)]
         if args.mode == "beam":
             return seq2seq_ft.beam_search(model, examples, settings)
-        return seq2seq_ft.sample(model, examples, (0, step), settings)  # the same in every script
+        return seq2seq_ft.sample(model, examples, (args.seed, step + 1), settings)  # the same in every script
 
     return decode
 
@@ -41,6 +41,8 @@ def theirs(args, seq2seq):
     kind = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
     model = kind.from_pretrained(args.student, dtype=DTYPE).to(DEVICE).eval()
     options = {"greedy": {}, "sampled": {"do_sample": True, "top_k": 0}, "beam": {"num_beams": 4}}[args.mode]
+    if args.mode == "sampled":
+        draw_as_we_do(model, args, tokenizer)
 
     def decode(texts, step):
         batch = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)

@@ -7,33 +7,30 @@ import tempfile
 from pathlib import Path
 
 from transformers import AutoTokenizer
-from workload import DEVICE, flags, prompts, report
+from workload import PRECISION, flags, report, rows
+
+PASSED_ON = ("steps", "batch_size", "micro_batch_size", "max_prompt_length", "max_new_tokens", "seed")
 
 
 def main() -> None:
     parser = flags(__doc__)
-    parser.add_argument("script", choices=["promptkd", "kd"])
+    parser.add_argument("script", choices=["promptkd", "kd", "sft"])
     args = parser.parse_args()
     timed = args.steps
     args.steps += args.script == "promptkd"  # Its last step has no anchor, and would flatter us.
-    own = ["--on-policy", "1", "--loss", "reverse_kl"] if args.script == "kd" else []
-    own += ["--dtype", "bf16" if DEVICE.type == "cuda" else "fp32"]
+    pair = ["--teacher", args.teacher, "--student", args.student]
+    own = {
+        "promptkd": pair,
+        "kd": [*pair, "--on-policy", "1", "--loss", "reverse_kl"],
+        "sft": ["--model", args.student],
+    }
+    command = [sys.executable, str(Path(__file__).parents[2] / f"{args.script}.py"), *own[args.script]]
+    command += [f"--{name.replace('_', '-')}={getattr(args, name)}" for name in PASSED_ON]
+    command += ["--dtype", PRECISION, "--lr", "1e-12", "--dropout", "0", "--eval-every", "0", "--save-every", "0"]
     with tempfile.TemporaryDirectory() as folder:
-        found = prompts(args, AutoTokenizer.from_pretrained(args.student))
-        Path(folder, "rows.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in found))
-        command = [sys.executable, str(Path(__file__).parents[2] / f"{args.script}.py"), *own]
-        for name in (
-            "teacher",
-            "student",
-            "steps",
-            "batch_size",
-            "micro_batch_size",
-            "max_prompt_length",
-            "max_new_tokens",
-        ):
-            command += ["--" + name.replace("_", "-"), str(getattr(args, name))]
+        found = rows(args, AutoTokenizer.from_pretrained(args.student), answers=args.script == "sft")
+        Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in found))
         command += ["--train", f"{folder}/rows.jsonl", "--out", f"{folder}/run", "--no-shuffle"]
-        command += ["--lr", "1e-12", "--dropout", "0", "--eval-every", "0", "--save-every", "0"]
         subprocess.run(command, check=True, stdout=sys.stderr)
         steps = [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()][:timed]
     seconds, tokens = [step["seconds"] for step in steps], [step["tokens"] for step in steps]

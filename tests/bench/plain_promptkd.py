@@ -10,7 +10,7 @@ import time
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from workload import DEVICE, DTYPE, flags, prompts, report
+from workload import DEVICE, DTYPE, WARM_UP_STEPS, draw_as_we_do, flags, prompts, report
 
 SOFT_PROMPT_LENGTH = 7
 
@@ -28,6 +28,7 @@ def main() -> None:
     tokenizer.pad_token, eos = tokenizer.eos_token, tokenizer.eos_token_id
     student = AutoModelForCausalLM.from_pretrained(args.student, dtype=DTYPE).to(DEVICE).eval()
     teacher = AutoModelForCausalLM.from_pretrained(args.teacher, dtype=DTYPE).to(DEVICE).eval().requires_grad_(False)
+    draw_as_we_do(student, args, tokenizer)
     embed = teacher.get_input_embeddings()
     soft_prompt = embed.weight[:SOFT_PROMPT_LENGTH].clone().requires_grad_()
     optimizers = [torch.optim.AdamW(p, lr=1e-12, fused=True) for p in ([soft_prompt], student.parameters())]
@@ -64,6 +65,8 @@ def main() -> None:
     for first in range(0, len(texts), args.batch_size):
         start, batch = time.perf_counter(), texts[first : first + args.batch_size]
         size = args.micro_batch_size
+        if len(seconds) < WARM_UP_STEPS:  # One pass warms up as well as several, and a whole step takes minutes.
+            batch = batch[:size]
         tokens.append(sum(micro_step(batch[i : i + size]) for i in range(0, len(batch), size)))
         for optimizer in optimizers:
             optimizer.step()

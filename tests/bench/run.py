@@ -2,7 +2,8 @@
 
     python tests/bench/run.py --train dolly.jsonl.gz
 
-The kd job needs `trl`. Nothing else should run on the machine meanwhile.
+Figures are medians over the repeats, with their range. The kd and sft jobs need `trl`.
+Nothing else should run on the machine meanwhile.
 """
 
 import argparse
@@ -21,36 +22,40 @@ class Workload(NamedTuple):
     mean_length: int
     batch_size: int
     budget: int  # of a prompt, and of an answer
+    steps: int
     our_micro_batch: int
     plain_micro_batches: tuple[int, ...]
     trl_micro_batches: tuple[int, ...]
+    sft_micro_batches: tuple[int, ...]
 
 
 WORKLOADS = {
-    "cpu": Workload("gpt2", "distilgpt2", 40, 8, 128, 4, (1, 4), (1, 2, 4)),
-    "gpu": Workload("gpt2-xl", "gpt2", 75, 32, 256, 16, (2, 16), (8, 32)),
-    "gpu-large-vocabulary": Workload("qwen2.5-3b", "qwen2.5-0.5b", 75, 32, 256, 16, (2, 4), (8, 32)),
+    "cpu": Workload("gpt2", "distilgpt2", 40, 8, 128, 3, 8, (1, 4), (1, 2), (1, 2, 8)),
+    "gpu": Workload("gpt2-xl", "gpt2", 75, 32, 256, 8, 16, (2, 16), (8, 32), (8, 32)),
+    "gpu-large-vocabulary": Workload("qwen2.5-3b", "qwen2.5-0.5b", 75, 32, 256, 8, 16, (2, 4), (8, 32), (8, 32)),
 }
 
 
-def jobs(name: str, encoder_decoder: str) -> dict[str, list[str]]:
+def jobs(name: str, decoder: str, encoder_decoder: str) -> dict[str, list[list[str]]]:
     """For each job our command, and then its peer's at every setting worth trying."""
     load = WORKLOADS[name]
-    ours = f"--micro-batch-size {load.our_micro_batch}"
-    caches = [""] if name == "cpu" else ["", "--cache static"]
+    caches = [[]] if name == "cpu" else [[], ["--cache", "static"]]
 
-    def decoding(mode: str) -> list[str]:
-        return [f"decoding.py {side} {mode} --student {encoder_decoder}" for side in ("ours", "generate")]
+    def training(script: str, peer: str, sizes: tuple[int, ...], settings: list[list[str]]) -> list[list[str]]:
+        theirs = [[peer, f"--micro-batch-size={size}", *setting] for size in sizes for setting in settings]
+        return [["ours.py", script, f"--micro-batch-size={load.our_micro_batch}"], *theirs]
+
+    def decoding(*words: str) -> list[list[str]]:
+        return [["decoding.py", side, *words] for side in ("ours", "generate")]
 
     return {
-        "promptkd": [f"ours.py promptkd {ours}"]
-        + [f"plain_promptkd.py --micro-batch-size {size}" for size in load.plain_micro_batches],
-        "kd": [f"ours.py kd {ours}"]
-        + [
-            f"trl_on_policy.py --micro-batch-size {size} {cache}" for size in load.trl_micro_batches for cache in caches
-        ],
-        "seq2seq-greedy": decoding("greedy"),
-        "seq2seq-beam": decoding("beam"),
+        "promptkd": training("promptkd", "plain_promptkd.py", load.plain_micro_batches, [[]]),
+        "kd": training("kd", "trl_on_policy.py", load.trl_micro_batches, caches),
+        "sft": training("sft", "trl_sft.py", load.sft_micro_batches, [[]]),
+        "sampled": decoding("sampled"),
+        "greedy": decoding("greedy", "--student", decoder),  # A stand-in's likeliest token is always the end.
+        "seq2seq-greedy": decoding("greedy", "--student", encoder_decoder),
+        "seq2seq-beam": decoding("beam", "--student", encoder_decoder),
     }
 
 
@@ -61,21 +66,41 @@ def call(script: str, *words: str) -> str:
     return done.stdout
 
 
+def measure(commands: list[list[str]], shared: list[str], repeats: int) -> list[list[dict]]:
+    """Each side's runs. All run once; then ours and the fastest peer take turns, with a new seed each time."""
+
+    def once(command: list[str], seed: int) -> dict:
+        line = call(command[0], *shared, *command[1:], f"--seed={seed}").splitlines()[-1]
+        print(line, file=sys.stderr, flush=True)
+        return json.loads(line)
+
+    sides = [[once(command, 0)] for command in commands]
+    fastest = max(range(1, len(sides)), key=lambda side: sides[side][0]["tokens_per_second"])
+    for seed in range(1, repeats):
+        for side in (0, fastest):
+            sides[side].append(once(commands[side], seed))
+    return sides
+
+
+def spread(values: list[float], digits: int) -> str:
+    extremes = f" ({min(values):.{digits}f} to {max(values):.{digits}f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.{digits}f}{extremes}"
+
+
 def print_rows(job: str, sides: list[list[dict]]) -> None:
-    rates = [[run["tokens_per_second"] for run in runs] for runs in sides]
-    times = [[seconds for run in runs for seconds in run["step_seconds"]] for runs in sides]
-    for runs, own, steps in zip(sides, rates, times, strict=True):
-        ratio = statistics.mean(rates[0]) / statistics.mean(own)
-        if job == "seq2seq-beam":  # The two searches find answers of different lengths, so compare their time.
-            ratio = sum(steps) / sum(times[0])
+    def speed(run: dict) -> float:  # The two beam searches find answers of different lengths, so compare their time.
+        return 1 / sum(run["step_seconds"]) if job == "seq2seq-beam" else run["tokens_per_second"]
+
+    for runs in sides:
+        ratios = [speed(ours) / speed(theirs) for ours, theirs in zip(sides[0], runs, strict=False)]
         cells = [
             job,
             runs[0]["name"],
-            f"{statistics.mean(own):.1f}" + (f" ± {statistics.stdev(own):.1f}" if len(own) > 1 else ""),
-            f"{statistics.median(steps):.2f} ({min(steps):.2f} to {max(steps):.2f})",
-            f"{runs[0]['tokens_per_step']:.0f}",
-            f"{max(run['peak_gib'] for run in runs):.2f}",
-            "" if runs is sides[0] else f"{ratio:.2f}×",
+            spread([run["tokens_per_second"] for run in runs], 1),
+            spread([statistics.mean(run["step_seconds"]) for run in runs], 2),
+            f"{statistics.mean(run['tokens_per_step'] for run in runs):.0f}",
+            spread([run["peak_gib"] for run in runs], 2),
+            "" if runs is sides[0] else spread(ratios, 2),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -84,27 +109,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--train", required=True, help="instruction rows, .jsonl or .jsonl.gz")
     parser.add_argument("--workload", choices=WORKLOADS, default="cpu", help="a GPU is used if one is visible")
-    parser.add_argument("--jobs", nargs="+", choices=jobs("cpu", ""), default=list(jobs("cpu", "")))
-    parser.add_argument("--steps", type=int, default=6, help="of each run, warm-up included")
-    parser.add_argument("--repeats", type=int, default=1, help="runs of each side, taken in turns")
+    parser.add_argument("--jobs", nargs="+", choices=jobs("cpu", "", ""), default=list(jobs("cpu", "", "")))
+    parser.add_argument("--steps", type=int, help="of each run, warm-up included (default: 3 on a CPU, 8 on a GPU)")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of our side and of the fastest peer")
+    parser.add_argument("--decoder", default="distilbert/distilgpt2", help="the model of the greedy job")
     parser.add_argument("--encoder-decoder", default="google/flan-t5-small", help="the model of the seq2seq jobs")
     args = parser.parse_args()
     load = WORKLOADS[args.workload]
-    print("| Job | Side | Tokens/s | Step, s: median (range) | Tokens a step | Peak GiB | Our speed over it |")
+    print("| Job | Side | Tokens/s | Step, s | Tokens a step | Peak GiB | Our speed over it |")
     print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        shared = ["--train", args.train, "--steps", str(args.steps), "--batch-size", str(load.batch_size)]
+        shared = ["--train", args.train, "--steps", str(args.steps or load.steps), "--batch-size", str(load.batch_size)]
         shared += ["--max-prompt-length", str(load.budget), "--max-new-tokens", str(load.budget)]
         for role, shape in (("teacher", load.teacher), ("student", load.student)):
             call("standins.py", shape, f"{folder}/{role}", "--mean-length", str(load.mean_length))
             shared += [f"--{role}", f"{folder}/{role}"]
         for job in args.jobs:
-            commands = [command.split() for command in jobs(args.workload, args.encoder_decoder)[job]]
-            sides: list[list[dict]] = [[] for _ in commands]
-            for _ in range(args.repeats):
-                for runs, (script, *words) in zip(sides, commands, strict=True):
-                    runs.append(json.loads(call(script, *shared, *words).splitlines()[-1]))
-            print_rows(job, sides)
+            commands = jobs(args.workload, args.decoder, args.encoder_decoder)[job]
+            print_rows(job, measure(commands, shared, args.repeats))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DistillationConfig, DistillationTrainer
-from workload import DEVICE, DTYPE, flags, prompts, report
+from workload import DEVICE, DTYPE, draw_as_we_do, flags, prompts, report
 
 
 class Stopwatch(TrainerCallback):
@@ -29,10 +29,11 @@ def main() -> None:
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.student, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    stopwatch = Stopwatch()
+    student, stopwatch = AutoModelForCausalLM.from_pretrained(args.student, dtype=DTYPE), Stopwatch()
+    draw_as_we_do(student, args, tokenizer)
     with tempfile.TemporaryDirectory() as out:
         trainer = DistillationTrainer(
-            model=AutoModelForCausalLM.from_pretrained(args.student, dtype=DTYPE),
+            model=student,
             teacher_model=AutoModelForCausalLM.from_pretrained(args.teacher, dtype=DTYPE),
             processing_class=tokenizer,
             train_dataset=Dataset.from_dict({"prompt": prompts(args, tokenizer)}),

@@ -1,0 +1,150 @@
+"""How time and memory grow with the rows, the vocabulary, the batch and the ranks. Prints a Markdown table.
+
+    python tests/bench/scale.py rows judgments scoring resuming vocabulary batch ranks
+
+Each line is one run of a script on the CPU, on made-up rows and random weights. Needs gpt2's tokenizer, and Linux.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from standins import standin
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GPT2Config, T5Config
+
+ROOT = Path(__file__).resolve().parents[2]
+WORDS = re.findall(r"\w+", "the of and to in is was for on that with as by at from his it an were are which this")
+SMALL = {"n_embd": 32, "n_layer": 1, "n_head": 2}
+
+
+def save(model, name: str) -> str:
+    model.save_pretrained(name)
+    AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(name)
+    return name
+
+
+def decoder(name: str, **shape: int) -> str:
+    return save(standin(GPT2Config(**shape), eos=50256, mean_length=40), name)
+
+
+def write_rows(count: int, ranking: bool = False) -> str:
+    rng = random.Random(0)
+    with open("rows.jsonl", "w") as file:
+        for i in range(count):
+            first, second = (" ".join(rng.choices(WORDS, k=20)) for _ in range(2))
+            judged = {"query": f"query {i // 10}", "document": first, "label": i % 3}
+            print(json.dumps(judged if ranking else {"prompt": first, "completion": second}), file=file)
+    return "rows.jsonl"
+
+
+def private_gib(pid: int) -> float:
+    """Resident memory without mapped files, whose pages the ranks share and the system may take back."""
+    with suppress(OSError, TypeError):
+        return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 2**20
+    return 0.0
+
+
+def measure(title: str, script: str, flags: str, ranks: int = 1, out: str = "", **env: str) -> None:
+    out = out or tempfile.mkdtemp(dir=".")
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
+    shared = f"--out {out} --dtype fp32 --lr 1e-12 --dropout 0 --eval-every 0 --save-every 0"
+    command = [sys.executable, *launcher, ROOT / f"{script}.py", *shared.split(), *flags.split()]
+    private = 0.0
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, env=os.environ | env | {"CUDA_VISIBLE_DEVICES": ""}, stdout=log, stderr=log)
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            private = max(private, private_gib(process.pid))
+            time.sleep(0.02)
+        if ended[1]:
+            log.seek(0)
+            sys.exit(f"{title} failed:\n{log.read()[-3000:]}")
+    seconds, peak = ended[2].ru_utime + ended[2].ru_stime, ended[2].ru_maxrss / 2**20
+    steps = [x for x in map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()) if x["split"] == "train"]
+    last = f"{steps[-1]['seconds']:.1f}" if steps else ""
+    cells = [f"{script}.py, {title}", f"{seconds:.0f}", last, f"{peak:.2f}", f"{private:.2f}" if ranks == 1 else ""]
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def rows() -> None:
+    model = decoder("small", **SMALL)
+    for count in (100_000, 1_000_000):
+        measure(f"{count:,} rows", "sft", f"--model {model} --train {write_rows(count)} --steps 1 --eval-every 1")
+
+
+def judgments() -> None:
+    config = T5Config(vocab_size=50257, d_model=32, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    model = save(AutoModelForSeq2SeqLM.from_config(config), "t5")
+    for count in (100_000, 1_000_000):
+        measure(f"{count:,} judgments", "rank_ft", f"--model {model} --train {write_rows(count, True)} --steps 1")
+
+
+def scoring() -> None:
+    model = decoder("small", **SMALL)
+    for count in (10, 1000):
+        measure(
+            f"scoring {count:,} rows",
+            "sft",
+            f"--model {model} --test {write_rows(count)} --steps 0 --max-new-tokens 32",
+        )
+
+
+def resuming() -> None:
+    flags = f"--model {decoder('student', n_layer=6)} --train {write_rows(16)} --batch-size 2 --steps 4 --save-every 2"
+    measure("a fresh run", "sft", flags, out="run")
+    Path("run/results.json").unlink()
+    Path("run/checkpoints/step-4").rename("step-4")
+    measure("resumed halfway", "sft", flags, out="run")
+
+
+def vocabulary() -> None:
+    """The weights, gradients and moments that the larger vocabulary brings are printed, to be taken off the peak."""
+    for size in (50_257, 150_000):
+        model = decoder("wide", n_layer=1, vocab_size=size)
+        flags = f"--teacher {model} --student {model} --train {write_rows(32)} --steps 2 --max-new-tokens 32"
+        for name, more, copies in (
+            ("full", "--batch-size 8", 5),
+            ("full, two micro-batches", "", 5),
+            ("lora", "--tune lora", 2),
+        ):
+            title = f"vocabulary {size:,}, {name}, tables of {copies * size * 768 * 4 / 2**30:.2f} GiB"
+            measure(title, "kd", f"{flags} {more}")
+
+
+def batch() -> None:
+    flags = f"--teacher {decoder('teacher')} --student {decoder('student', n_layer=6)} --train {write_rows(120)}"
+    for size in (4, 40):
+        measure(f"batch {size}", "promptkd", f"{flags} --steps 2 --max-new-tokens 16 --batch-size {size}")
+
+
+def ranks() -> None:
+    flags = f"--teacher {decoder('teacher')} --student {decoder('student', n_layer=6)} --train {write_rows(8)}"
+    flags += " --steps 2 --batch-size 4 --max-new-tokens 4"
+    for parallel, count in (("fsdp", 1), ("fsdp", 2), ("fsdp", 4), ("ddp", 2)):
+        more = f"{flags} --parallel {parallel}"
+        measure(f"{parallel} on {count}", "promptkd", more, count, MALLOC_MMAP_THRESHOLD_="1000000")
+
+
+def main() -> None:
+    checks = {check.__name__: check for check in (rows, judgments, scoring, resuming, vocabulary, batch, ranks)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checks", nargs="+", choices=checks)
+    names = parser.parse_args().checks
+    print(
+        "| Run | Processor seconds in all | Its last step, s | Peak GiB | Without mapped files |\n|---|---|---|---|---|"
+    )
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            checks[name]()
+
+
+if __name__ == "__main__":
+    main()
