@@ -922,7 +922,7 @@ def _linear(linear: Any, x: Tensor) -> Tensor:
     rows, matrix = x.shape[:-1].numel(), _matrix(linear)
     if not plain or not 0 < rows <= 64 or not torch.backends.mkl.is_available() or torch.is_grad_enabled():
         return type(linear).forward(linear, x)
-    if 1 < rows <= 16 and matrix.is_contiguous():
+    if 1 < rows <= 16 and matrix.is_contiguous():  # With so few rows, W @ x.T is the fastest.
         y = (matrix @ x.reshape(rows, -1).T).T.contiguous().view(*x.shape[:-1], -1)
         return y if linear.bias is None else y + linear.bias
     return torch.ops.mkldnn._linear_pointwise(x, matrix, linear.bias, "none", [], "")  # oneDNN, in place of MKL
@@ -958,21 +958,29 @@ class _PackedRows:
     def __init__(self, rows: Sequence[list[int]], on: torch.device, share: bool = True) -> None:
         self.lengths = [len(row) for row in rows]
         self.starts = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=on)
-        known: dict[tuple[int, int], int] = {}  # a token's place in the batch, by the place before it and its id
-        places = []
-        for number, row in enumerate(rows):
-            place = -1 if share else -1 - number
-            for token in row:
-                places.append(place := known.setdefault((place, token), len(known)))
-        self.places = torch.tensor(places, device=on)  # for each token of the rows, its place in the batch
-        self._firsts = torch.tensor(np.unique(places, return_index=True)[1], device=on)  # and the way back
-        self.ids = torch.tensor([list(chain(*rows))], device=on)[:, self._firsts]
-        self.positions = torch.cat([torch.arange(length) for length in self.lengths])[None].to(on)[:, self._firsts]
+        self.ids = torch.tensor([list(chain(*rows))], device=on)
+        self.positions = torch.cat([torch.arange(length) for length in self.lengths])[None].to(on)
+        self.indices = self._firsts = torch.arange(sum(self.lengths), device=on)
+        if share:
+            known: dict[tuple[int, int], int] = {}  # a token's index in the batch, by the index before it and its id
+            indices = []
+            for row in rows:
+                index = -1
+                for token in row:
+                    indices.append(index := known.setdefault((index, token), len(known)))
+            self.indices = torch.tensor(indices, device=on)  # of each of the rows' tokens, in the batch
+            self._firsts = torch.tensor(np.unique(indices, return_index=True)[1], device=on)  # each one's first copy
+            self.ids, self.positions = self.ids[:, self._firsts], self.positions[:, self._firsts]
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Row) -> Tensor:
-        # Unlike x[places], index_select adds up a shared token's gradients in a fixed order on a CPU.
-        q, k, v = (x.transpose(1, 2).index_select(1, self.places).transpose(1, 2) for x in (q, k, v))
-        return self._attend_by_row(q, k, v, options).index_select(1, self._firsts)
+        if len(self._firsts) == len(self.indices):
+            return self._attend_by_row(q, k, v, options)
+        return self._attend_by_row(self._spread(q), self._spread(k), self._spread(v), options)[:, self._firsts]
+
+    def _spread(self, x: Tensor) -> Tensor:
+        """Give each row its copy of the shared tokens. Their gradients add up in fp32, and on a CPU in fixed order."""
+        tokens = (x.float() if x.requires_grad else x).transpose(1, 2)
+        return tokens.index_select(1, self.indices).transpose(1, 2).to(x.dtype)
 
     def _attend_by_row(self, q: Tensor, k: Tensor, v: Tensor, options: Row) -> Tensor:
         window, longest = options.get("sliding_window") or math.inf, max(self.lengths)
@@ -1080,9 +1088,10 @@ class _Network(nn.Module):
         on = self.device
         row, column = batch.row.to(on), batch.column.to(on) + len(lead)
         if self.packed:
-            layout = _PackedRows(rows, on, share=not (self.training and self.has_dropout))  # Each has its own masks.
+            alike = not (self.training and self.has_dropout)  # Under dropout, each row draws masks of its own.
+            layout = _PackedRows(rows, on, share=alike)
             hidden, _ = self.run(layout.ids, vectors, position_ids=layout.positions, layout=layout)
-            return hidden[0].index_select(0, layout.places[layout.starts[row] + column])
+            return hidden[0].index_select(0, layout.indices[layout.starts[row] + column])
         if self.seq2seq:
             column = column - torch.tensor([len(example.prompt) - 1 for example in batch.examples], device=on)[row]
         hidden, _ = self.run(_pad(rows, on)[0], vectors, **self.encode(batch.examples))  # Causal, so no mask.
@@ -1108,7 +1117,7 @@ class _Network(nn.Module):
         return logits
 
 
-_PROBES = [Example([5, 3, 6], [4, 7, 5]), Example([5], [6, 3, 4])]
+_PROBES = [Example([5, 3, 6], [4, 7, 5]), Example([5], [6, 3, 4])]  # They begin alike, to try sharing too.
 
 
 def _agrees(attempt: Callable[[], Tensor], expected: Tensor, dtype: torch.dtype) -> bool:
@@ -1926,7 +1935,7 @@ class _SlotDecoder(Decoder):
         self._rows = torch.arange(len(self._position), device=net.device)
         self._owner = self._rows.repeat_interleave(self._position)  # the row of each of the prompts' tokens
         hidden, _ = net.run(packed.ids, vectors, position_ids=packed.positions, layout=self)
-        return hidden[0, packed.places[packed.starts[1:] - 1]]
+        return hidden[0, packed.indices[packed.starts[1:] - 1]]
 
     def _step(self, tokens: Tensor) -> Tensor:
         return self._advance(tokens, int(self._position.max()) + 1)
@@ -1943,9 +1952,9 @@ class _SlotDecoder(Decoder):
         if layer not in self._slots:
             length = max(self._packed.lengths) + self._steps
             self._slots[layer] = v.new_zeros(2, len(self._rows), v.shape[1], length, v.shape[3])
-            places = self._packed.places
-            prompts = new[:, 0].permute(2, 0, 1, 3)[places]  # [tokens, 2, key heads, D]
-            self._slots[layer][:, self._owner, :, self._packed.positions[0, places]] = prompts
+            indices = self._packed.indices
+            prompts = new[:, 0].permute(2, 0, 1, 3)[indices]  # [tokens, 2, key heads, D]
+            self._slots[layer][:, self._owner, :, self._packed.positions[0, indices]] = prompts
             return self._packed.attend(layer, q, k, v, options)
         self._slots[layer][:, self._rows, :, self._position] = new[:, :, :, 0].transpose(0, 1)
         keys, values = self._slots[layer][:, :, :, : self._age.shape[-1]]
@@ -2072,8 +2081,13 @@ def _wandb(folder: Path, flags: Row, done: int) -> Iterator[_Tracker]:
         _write_lines(folder / "id", [os.urandom(8).hex()])
     known_as: Row = {"id": (folder / "id").read_text().strip(), "name": folder.absolute().parent.name}
     project = os.environ.get("WANDB_PROJECT", "plainkd")
-    with wandb.init(project=project, dir=folder.parent, config=flags, resume="allow", **known_as) as run:
-        yield run.log
+    run, status = wandb.init(project=project, dir=folder.parent, config=flags, resume="allow", **known_as), 1
+    run.define_metric("*", step_metric="step")  # Its own count of steps can't go back to a checkpoint's.
+    try:
+        yield lambda scores, step: run.log(scores | {"step": step})
+        status = 0
+    finally:
+        run.finish(status)
 
 
 _TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb}
@@ -2096,8 +2110,9 @@ class Run:
         self._trackers: list[_Tracker] = []
 
     def __enter__(self) -> Run:
-        if missing := [name for name in self.args.report_to if not importlib.util.find_spec(name)]:
-            raise Mistake(f"--report-to {missing[0]} needs a package: pip install {missing[0]}")
+        for name in self.args.report_to:
+            if not getattr(importlib.util.find_spec(name), "origin", None):  # A folder of logs has that name too.
+                raise Mistake(f"--report-to {name} needs a package: pip install {name}")
 
         def claim() -> Row:
             with _blame(f"--out {self.out}", OSError), ExitStack() as cleanup:

@@ -76,7 +76,11 @@ class Args(common.Args):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.on_policy > 0 and self.ratio == 0:
-            raise common.Mistake("--on-policy with --kd-ratio 0 would train the student on itself; raise --kd-ratio")
+            raise common.Mistake(
+                "--on-policy needs a --kd-ratio above 0 (--seqkd's is 0), or the student teaches itself"
+            )
+        if self.on_policy > 0 and self.ratio < 1:
+            common.warn("with --kd-ratio under 1, on-policy steps put cross-entropy on the student's own samples")
         least = {"bild": 3, "topk_kl": 2}.get(self.loss, 1)
         if self.loss_top_k is not None and self.loss_top_k < least:
             raise common.Mistake(
@@ -97,7 +101,7 @@ class Args(common.Args):
 
 
 def kl(p_logits: Tensor, q_logits: Tensor) -> Tensor:
-    """KL(p || q) at each position: [N, V], [N, V] -> [N]."""
+    """KL(p || q) at each position, from finite logits: [N, V], [N, V] -> [N]."""
     log_p, log_q = p_logits.float().log_softmax(-1), q_logits.float().log_softmax(-1)
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
@@ -276,6 +280,7 @@ def teacher_answers(
 ) -> common.Split:
     """SeqKD's training rows. They go through text, so the tokenizers may differ, and are generated only once."""
     path, progress = run.out / "seqkd.jsonl", run.out / "seqkd.jsonl.partial"
+    # The rows written here are in standard form, so the flags that shaped them must not apply a second time.
     plain = replace(args, template="auto", target="auto", labels=(), columns=(), train_limit=None)
     if args.template == "chat":
         plain.template = "chat"
@@ -388,8 +393,9 @@ def train_step(
         on_answer = batch.in_answer.float()
         on_prompt = (1 - on_answer) * counts["tokens"] / max(1, counts["prompt_tokens"])
         with torch.no_grad():
-            taught = [teacher(batch)] if args.needs_logits else []
-        sums = common.chunked(losses, student(batch, dropout=True), batch.labels, on_answer, on_prompt, *taught)
+            teacher_logits = [teacher(batch)] if args.needs_logits else []
+        student_logits = student(batch, dropout=True)
+        sums = common.chunked(losses, student_logits, batch.labels, on_answer, on_prompt, *teacher_logits)
         loss = sums["loss"] / counts["tokens"]
         scaler.scale(loss * common.world_size()).backward()  # The ranks' gradients are averaged; we want their sum.
         total += loss.item()
@@ -425,8 +431,8 @@ def evaluate(
     predictions = []
     for examples in split.shares(args.eval_batch_size):
         for batch in common.micro_batches([e for e in examples if e.answer or e.learned], args.micro_batch_size):
-            taught = [teacher(batch)] if teacher else []
-            losses = common.chunked(partial(_scoring_losses, args=args), student(batch), batch.labels, *taught)
+            teacher_logits = [teacher(batch)] if teacher else []
+            losses = common.chunked(partial(_scoring_losses, args=args), student(batch), batch.labels, *teacher_logits)
             sums.update({name: value.item() for name, value in losses.items()} | {"tokens": batch.answer_tokens})
         prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
         for seed in (args.eval_seeds or [args.seed]) if generate else []:
@@ -446,8 +452,9 @@ def main(args: Args) -> None:
         comparable = must_compare or not common.tokenizer_difference(teacher, student)
         if comparable:
             common.pair_models(teacher, student)
-        samples = args.seqkd or args.on_policy > 0
-        encode = common.Encoder(student, args, needs_answer=args.on_policy < 1 and not args.seqkd, needs_prompt=samples)
+        generates = args.seqkd or args.on_policy > 0
+        uses_references = args.on_policy < 1 and not args.seqkd
+        encode = common.Encoder(student, args, needs_answer=uses_references, needs_prompt=generates)
         data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
         run.begin(data)
 

@@ -75,7 +75,7 @@ class Args(common.Args):
 
 
 def kl(p_logits: Tensor, q_logits: Tensor) -> Tensor:
-    """KL(p || q) at each position: [N, V], [N, V] -> [N]."""
+    """KL(p || q) at each position, from finite logits: [N, V], [N, V] -> [N]."""
     log_p, log_q = p_logits.float().log_softmax(-1), q_logits.float().log_softmax(-1)
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
@@ -83,7 +83,7 @@ def kl(p_logits: Tensor, q_logits: Tensor) -> Tensor:
 def prompt_losses(
     prompted: Tensor, student: Tensor, bare: Tensor | None = None, *, anchor: float, args: Args
 ) -> dict[str, Tensor]:
-    """Phase 2's loss and its terms, from the logits of p_P, q and p_0. "Reverse" puts the one that learns first."""
+    """Phase 2's loss and its terms, from the logits of p_P, q and p_0. "Reverse" makes p_P KL's first argument."""
     guide = kl(prompted, student) if args.guide_kl == "reverse" else kl(student, prompted)
     if bare is None:
         return {"loss": guide, "guide_kl": guide}
@@ -226,10 +226,10 @@ def train_step(
     sums: Counter[str] = Counter()
     for batch in batches:
         with torch.no_grad():
-            pupil = student(batch)
+            q = student(batch)
             bare = [teacher(batch)] if anchor > 0 else []
         prompted = teacher(batch, prefix=soft_prompt, dropout=args.teacher_dropout)
-        losses = common.chunked(partial(prompt_losses, anchor=anchor, args=args), prompted, pupil, *bare)
+        losses = common.chunked(partial(prompt_losses, anchor=anchor, args=args), prompted, q, *bare)
         scaler.scale(losses["loss"] / tokens_per_rank).backward()
         sums.update({"prompt_loss" if name == "loss" else name: value.item() for name, value in losses.items()})
     if common.world_size() > 1:  # DDP and FSDP know nothing of the prompt.
@@ -355,10 +355,10 @@ def main(args: Args) -> None:
             run.checkpoint(step)
         run.save_final(save)
 
-        last = data.tests or ({"dev": data.dev} if data.dev and args.exposure_bias else {})
-        if last and run.best:
+        final_splits = data.tests or ({"dev": data.dev} if data.dev and args.exposure_bias else {})
+        if final_splits and run.best:
             student.load(run.best)
-        for name, split in last.items():
+        for name, split in final_splits.items():
             scores, predictions = evaluate(student, teacher, split, args)
             scores |= exposure_bias(student, teacher, split, args) if args.exposure_bias else {}
             run.report_test(name, scores, predictions)

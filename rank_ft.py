@@ -81,8 +81,10 @@ def query_scores(labels: Sequence[float], scores: Sequence[float], unranked: Seq
 
     Among equal scores the worse document comes first, so a tie earns nothing, whatever the order of the file.
     To score a retriever's run as trec_eval would, give the labels of the judged documents it missed as `unranked`.
+    This script gives none, and so counts only the documents in the file.
     """
-    ranked = [label for _, label in sorted(zip([-score for score in scores], labels, strict=True))]
+    falling = [math.inf if math.isnan(score) else -score for score in scores]  # NaN would keep the file's order.
+    ranked = [label for _, label in sorted(zip(falling, labels, strict=True))]
     judged = sorted([*labels, *unranked], reverse=True)
     hits = [place for place, label in enumerate(ranked, 1) if label > 0]
 
@@ -171,7 +173,7 @@ class CandidateEncoder:
 
 
 def _query_of(fields: common.Row) -> str:
-    """Documents are compared within a query. A row of `pos` and `neg` stands alone: another may grade them anew."""
+    """Documents are compared within a query. A row of `pos` and `neg` is a group of its own, whatever others say."""
     return json.dumps([fields.get("query_id"), fields["query"], fields.get("list_id")])
 
 
@@ -182,7 +184,7 @@ class Pairs:
         rows = (candidates[i].row for i in range(len(candidates)))
         keys = ((hashlib.sha256(_query_of(row).encode()).digest(), row["label"]) for row in rows)
         judged = np.fromiter(keys, dtype=[("query", "S16"), ("label", float)])  # a few bytes each, and no text
-        # In order of query and label, a candidate's worse ones stand from its query's start up to its label's.
+        # Sorted by query and then label, the candidates worse than i are order[query_start[i] : label_start[i]].
         self._candidates, self._order = candidates, judged.argsort(kind="stable")
         self._query_start = judged["query"][self._order].searchsorted(judged["query"])
         self._label_start = judged[self._order].searchsorted(judged)

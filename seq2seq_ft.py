@@ -42,7 +42,7 @@ class Args(common.Args):
     loss_mean: Literal["token", "sample"] = common.flag("token", "whether tokens or examples count equally")
     label_smoothing: float = common.flag(0.0, "share of the target that is spread over the vocabulary", high=1)
     # Scoring
-    beams: int = common.flag(1, "width of beam search; 1 is greedy, or sampling at a --temperature", low=1)
+    beams: int = common.flag(1, "width of beam search; 1 is greedy or sampled. Unused with --labels", low=1)
     metrics: tuple[Metric, ...] = common.flag((), "scores to add to rougeL, exact_match, accuracy and f1")
     best_metric: BestMetric | None = common.flag(
         None, "the dev score that picks best/; loss skips generating (default: accuracy with --labels, else rougeL)"

@@ -44,7 +44,7 @@ class Args(common.Args):
     max_prompt_length: int = 512
     # The loss
     train_on_prompt: bool = common.flag(False, "put loss on the prompt's tokens too")
-    label_smoothing: float = common.flag(0.0, "share of the target that is spread over the vocabulary", high=1)
+    label_smoothing: float = common.flag(0.0, "share of the target spread over the vocabulary, or the top k", high=1)
     loss_top_k: int | None = common.flag(None, "BiLD's loss, among the label and k - 1 rivals (default: off)", low=2)
     # Scoring
     answer: Answer | None = common.flag(
@@ -54,7 +54,9 @@ class Args(common.Args):
     )
     program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
     best_metric: Literal["rougeL", "exact_match", "accuracy", "f1", "loss"] | None = common.flag(
-        None, "the dev score that picks best/; loss skips generating (default: accuracy for values, else rougeL)"
+        None,
+        "the dev score that picks best/; loss skips generating "
+        "(default: loss for plain text, accuracy for values or --labels, else rougeL)",
     )
     # The optimizer
     lr: float = common.flag(1e-4, "peak learning rate; the parameter-efficient modes want 1e-3 or more")
@@ -87,7 +89,7 @@ def top_k_cross_entropy(logits: Tensor, labels: Tensor, k: int, smoothing: float
 
 
 def position_weights(batch: common.Batch, args: Args) -> Tensor:
-    """[N]. Tokens count equally. In BiLD's loss rows do, each times its `weights` field."""
+    """[N]. Every token counts equally; with --loss-top-k every row does, times its `weights` field."""
     if args.loss_top_k is None:
         return torch.ones_like(batch.labels, dtype=torch.float32)
     weights = torch.tensor([example.row.get("weights", 1.0) for example in batch.examples], device=batch.row.device)

@@ -2,7 +2,7 @@
 
     python examples/report.py runs/dolly/* --baseline sft --format latex --plot curves.png
 
-A row is a method, named by its run's folder. Runs that differ only in --seed share the first one's row. A cell is the
+A row is a method, named by its run's folder. Runs that differ only in --seed share a row. A cell is the
 mean ± the standard deviation over training and sampling seeds, and the best of a column is marked.
 """
 
@@ -11,11 +11,12 @@ import csv
 import importlib
 import importlib.util
 import json
+import math
 import os
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -49,17 +50,21 @@ def _warn(message: str) -> None:
 @dataclass
 class _Run:
     folder: Path
-    config: Row
+    script: str
+    flags: Row
+    hashes: dict[str, str]  # of the rows of --train and --dev
+    tests: dict[str, str]  # and of each test set, by its name
     results: dict[str, dict[str, float]]  # empty until the run is finished
 
-    def setting(self) -> Row:
+    def setting(self) -> list[Any]:
         """All that two seeds of one method have in common."""
-        flags = {name: value for name, value in self.config["flags"].items() if name not in {*_FREE_FLAGS, "seed"}}
-        return flags | self.config["data"] | {"script": self.config["script"]}
+        flags = {name: value for name, value in self.flags.items() if name not in {*_FREE_FLAGS, "seed"}}
+        flags |= {name: Path(flags[name]) for name in ("model", "teacher", "student") if name in flags}
+        return [self.script, flags, self.hashes, self.tests]
 
-    def tests(self) -> dict[str, str]:
-        """Each test set's name, with the hash of its rows."""
-        return dict(re.findall(r"(.+?):([0-9a-f]{64}) ?", self.config["data"]["--test"], re.DOTALL))
+    def hash_of(self, split: str) -> str:
+        held_out = f"{self.flags.get('eval_limit') or 'all'} held out of {self.hashes['--train'][:8]}"
+        return self.tests.get(split, self.hashes["--dev"])[:8] or held_out
 
 
 Methods = dict[str, list[_Run]]
@@ -67,22 +72,25 @@ Methods = dict[str, list[_Run]]
 
 def _read_run(folder: Path) -> _Run:
     try:
-        config = json.loads((folder / "config.json").read_text("utf-8"))
+        config = json.loads((folder / "config.json").read_bytes())
         if (version := config["format_version"]) > _FORMAT_VERSION:
             raise _Mistake(f"{folder} has format version {version}, and this reads up to {_FORMAT_VERSION}; upgrade")
-        finished = (folder / "results.json").exists()
-        return _Run(folder, config, json.loads((folder / "results.json").read_text("utf-8")) if finished else {})
-    except (OSError, ValueError, LookupError, TypeError):
+        tests = dict(re.findall(r"(.+?):([0-9a-f]{64}) ?", config["data"].pop("--test"), re.DOTALL))
+        results = json.loads((folder / "results.json").read_bytes()) if (folder / "results.json").exists() else {}
+        for split, scores in results.items():
+            for name in [name for name, value in scores.items() if value is None or not math.isfinite(value)]:
+                _warn(f"{folder}: {split} {name} is {scores.pop(name)}, and is left out")
+        return _Run(folder, config["script"], config["flags"], config["data"], tests, results)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
         raise _Mistake(f"{folder} is not a whole run of plainkd. Give the folders that were --out") from None
 
 
 @cache
 def _read_lines(path: Path) -> list[Row]:
-    """A file's whole lines: the last may still be on its way. A run that never wrote the file has none."""
+    """A run that never wrote the file has no lines, and one that is writing it may be in the middle of the last."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
     try:
-        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1] if line.strip()]
-    except FileNotFoundError:
-        return []
+        return [json.loads(line) for line in lines if line.strip() and (line is not lines[-1] or line.endswith(b"}"))]
     except ValueError as error:
         raise _Mistake(f"{path} is damaged: {error}") from None
 
@@ -91,29 +99,31 @@ def _methods(runs: Sequence[_Run]) -> Methods:
     groups: list[list[_Run]] = []
     for run in runs:
         for group in groups:
-            new_seed = all(other.config["flags"]["seed"] != run.config["flags"]["seed"] for other in group)
-            if new_seed and group[0].setting() == run.setting():
+            if group[0].setting() == run.setting() and all(x.flags["seed"] != run.flags["seed"] for x in group):
                 group.append(run)
                 break
         else:
             groups.append([run])
-    paths, methods = [group[0].folder for group in groups], {}
+    paths, methods = [min((run.folder for run in group), key=lambda path: len(path.name)) for group in groups], {}
     for path, group in zip(paths, groups, strict=True):
-        alike = [other for other in paths if other.name == path.name]  # These are told apart by what they stand in.
-        methods[str(path.relative_to(os.path.commonpath([other.parent for other in alike])))] = group
+        # A name that another row has too, or that only gives a seed, needs the folders above it.
+        above = [other.parent for other in paths if other.name == path.name]
+        if re.fullmatch(r"(seed)?[-_=]?\d+", path.name):
+            above.append(path.parent.parent)
+        methods[str(path.relative_to(os.path.commonpath(above)))] = group
     return methods
 
 
 def _warn_of_differences(methods: Methods) -> None:
     found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))  # what, its value, who has it
     for name, (run, *_) in methods.items():
-        hashes = {f"the data of {flag}": run.config["data"][flag] for flag in ("--train", "--dev")}
-        hashes |= {f"the data of the test set {split}": digest for split, digest in run.tests().items()}
-        for what, digest in hashes.items():
-            if digest:
-                found[f"{what} (rows, template, tokenizer or budgets)"][digest[:8]].append(name)
-        for flag in (flag for flag in _DECODING_FLAGS if flag in run.config["flags"]):
-            found[f"decoding, by --{flag.replace('_', '-')}"][str(run.config["flags"][flag])].append(name)
+        hashes = {"--train": run.hashes["--train"][:8]} | {split: run.hash_of(split) for split in run.results}
+        for split, digest in hashes.items():
+            if digest:  # A run of no steps has no training rows.
+                found[f"the data of {split} (rows, template, tokenizer or budgets)"][digest].append(name)
+        for flag in _DECODING_FLAGS:
+            if flag in run.flags:
+                found[f"decoding, by --{flag.replace('_', '-')}"][str(run.flags[flag])].append(name)
     for what, values in found.items():
         if len(values) > 1:
             _warn(f"the runs differ in {what}: " + "; ".join(f"{x} in {', '.join(who)}" for x, who in values.items()))
@@ -124,49 +134,54 @@ def _warn_of_differences(methods: Methods) -> None:
 
 class _Column(NamedTuple):
     split: str
-    metric: str  # perhaps of one group of rows, like accuracy/task_name/boolq
+    metric: str
+    field: str = ""  # that groups the rows, such as task_name
+    group: str = ""  # With a field but no group, the column is the mean over the groups.
 
     def title(self) -> str:
-        metric, _, group = [*self.metric.split("/", 2), "", ""][:3]
-        return f"{self.split} {group} {metric}" if group else f"{self.split} {self.metric}"
+        part = self.group or (self.field and f"mean by {self.field}")
+        return " ".join(filter(None, [self.split, part, self.metric]))
+
+    def stored(self, run: _Run) -> float | None:
+        """The score according to results.json."""
+        scores, start = run.results.get(self.split, {}), f"{self.metric}/{self.field}/"
+        if self.field and not self.group:
+            groups = [value for name, value in scores.items() if name.startswith(start)]
+            return float(np.mean(groups)) if groups else None
+        return scores.get(start + self.group if self.field else self.metric)
 
 
-def _main_metric(runs: Sequence[_Run], split: str) -> str:
-    flags = runs[0].config["flags"]
-    chosen = "accuracy" if flags.get("labels") else flags.get("best_metric")
-    liked = ["rougeL", "ndcg@10", "accuracy", "loss"]
-    liked = liked if chosen in (None, "loss", "divergence") else [chosen, *liked]
-    have = Counter(name for run in runs for name in run.results.get(split, ()))
-    return max(liked, key=lambda name: have[name])
+def _main_metric(run: _Run, known: Container[str]) -> str:
+    chosen = run.flags.get("best_metric") or ("accuracy" if run.flags.get("labels") else "rougeL")
+    liked = [chosen, "rougeL", "ndcg@10", "accuracy"]
+    return next((name for name in liked if name in known and name not in ("loss", "divergence")), "loss")
 
 
 def _columns(runs: Sequence[_Run], args: argparse.Namespace) -> list[_Column]:
     scored = list(dict.fromkeys(split for run in runs for split in run.results))
-    tested = list(dict.fromkeys(split for run in runs for split in run.tests()))
+    tested = list(dict.fromkeys(split for run in runs for split in run.tests))
     columns = []
     for split in args.splits or tested or scored:
         if split not in scored:
             raise _Mistake(f"--splits {split}: the runs were scored on {', '.join(scored)}")
         names = list(dict.fromkeys(name for run in runs for name in run.results.get(split, ())))
-        for metric in args.metric or [_main_metric(runs, split)]:
-            groups = [name for name in names if name.startswith(f"{metric}/{args.by}/")]
-            columns += [_Column(split, name) for name in (*groups, metric) if name in names]
-    known = dict.fromkeys(name for run in runs for scores in run.results.values() for name in scores if "/" not in name)
-    if missing := [metric for metric in args.metric if metric not in (column.metric for column in columns)]:
-        raise _Mistake(f"--metric {missing[0]}: the runs have {', '.join(known)}")
-    if args.by and not any(f"/{args.by}/" in column.metric for column in columns):
+        for metric in args.metric or [_main_metric(runs[0], names)]:
+            if metric not in names:
+                _warn(f"{split} has no {metric}, only {', '.join(name for name in names if '/' not in name)}")
+                continue
+            groups = [name.split("/", 2)[2] for name in names if name.startswith(f"{metric}/{args.by}/")]
+            columns += [_Column(split, metric, args.by, group) for group in [*groups, ""] if groups]
+            columns.append(_Column(split, metric))
+    if not columns:
+        raise _Mistake("there is no score to show; see --metric and --splits")
+    if args.by and not any(column.field for column in columns):
         raise _Mistake(f"--by {args.by}: no score is grouped so, which needs that field in the rows")
     return columns
 
 
-class _Scores(NamedTuple):
-    by_seed: list[float]  # one for each training seed and sampling seed
-    by_item: dict[Any, float]  # each row's or query's mean over those; empty for a score of a whole set, like BLEU
-
-
 def _query_scores(lines: Sequence[Row], metric: str) -> dict[Any, float]:
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    rank_ft = importlib.import_module("rank_ft")  # slow, so only for ranking runs
+    rank_ft = importlib.import_module("rank_ft")
     queries = defaultdict(list)
     for line in lines:
         queries[line.get("query_id"), line["query"], line.get("list_id")].append(line)
@@ -177,28 +192,48 @@ def _query_scores(lines: Sequence[Row], metric: str) -> dict[Any, float]:
     }
 
 
-def _item_scores(run: _Run, column: _Column) -> list[dict[Any, float]]:
-    """For each sampling seed, the score of each row. A row is known by its place and its references."""
-    lines = _read_lines(run.folder / "predictions" / f"{column.split}.jsonl")
-    if lines and column.metric in ("mrr", "map", "ndcg@10"):
-        return [_query_scores(lines, column.metric)]
-    metric, field, group = [*column.metric.split("/", 2), "", ""][:3]
-    seeds: dict[int, dict[Any, float]] = defaultdict(dict)
+def _row_scores(lines: Sequence[Row], column: _Column) -> dict[Any, float]:
+    """The scores whose mean is the column's, from one seed's predictions. A row is known by place and references."""
+    groups = Counter(line[column.field] for line in lines if column.field in line)
+    scores = {}
+    for place, line in enumerate(lines):
+        row, group = (place, *line["references"]), line.get(column.field)
+        if not column.field or group == column.group:
+            scores[row] = line[column.metric]
+        elif group and not column.group:  # Groups count equally, whatever their sizes.
+            scores[row] = line[column.metric] * groups.total() / (len(groups) * groups[group])
+    return scores
+
+
+def _draws(run: _Run, column: _Column, by_query: bool) -> list[dict[Any, float]]:
+    """For each sampling seed, the score of each row or query. There are none for a score of a whole set, like BLEU."""
+    path = run.folder / "predictions" / f"{column.split}.jsonl"
+    if not (lines := _read_lines(path)) and column.metric not in ("loss", "divergence"):
+        _warn(f"{path} is missing, so the sampling seeds count as one")
+    seeds = defaultdict(list)
     for line in lines:
-        if metric in line and line.get(field, "") == group:
-            scores = seeds[line.get("seed", 0)]
-            scores[len(scores), *line.get("references", ())] = line[metric]
-    return list(seeds.values())
+        if column.metric in line:
+            seeds[line["seed"]].append(line)
+    draws = [_row_scores(found, column) for found in seeds.values()]
+    if lines and by_query and column.metric in ("mrr", "map", "ndcg@10"):
+        draws = [_query_scores(lines, column.metric)]
+    if draws and not np.isclose(np.mean([x for draw in draws for x in draw.values()]), column.stored(run) or 0):
+        raise _Mistake(f"{path} doesn't give the {column.metric} of results.json; it may have been cut short or edited")
+    return draws if run.flags.get("temperature") else draws[:1]  # Greedy answers are the same for every seed.
 
 
-def _scores(runs: Sequence[_Run], column: _Column) -> _Scores:
+def _scores(runs: Sequence[_Run], column: _Column, by_query: bool) -> tuple[list[float], dict[Any, float]]:
+    """The score for each training seed and sampling seed, and each row's or query's mean over those."""
     by_seed, by_item = [], defaultdict(list)
-    for run in (run for run in runs if column.metric in run.results.get(column.split, ())):
-        draws = _item_scores(run, column)
-        by_seed += [np.mean(list(draw.values())) for draw in draws] or [run.results[column.split][column.metric]]
-        for item, score in (pair for draw in draws for pair in draw.items()):
-            by_item[item].append(score)
-    return _Scores(list(map(float, by_seed)), {item: float(np.mean(scores)) for item, scores in by_item.items()})
+    for run in runs:
+        if (stored := column.stored(run)) is None:
+            continue
+        draws = _draws(run, column, by_query)
+        by_seed += [float(np.mean(list(draw.values()))) for draw in draws] or [stored]
+        for draw in draws:
+            for item, score in draw.items():
+                by_item[item].append(score)
+    return by_seed, {item: sum(scores) / len(scores) for item, scores in by_item.items()}
 
 
 def paired_bootstrap(differences: Sequence[float]) -> tuple[float, float, float]:
@@ -210,25 +245,29 @@ def paired_bootstrap(differences: Sequence[float]) -> tuple[float, float, float]
     return float(low), float(high), min(1.0, 2 * float(beyond_zero + 1) / (_RESAMPLES + 1))
 
 
-def _cells(methods: Methods, column: _Column, baseline: str | None) -> dict[str, Row]:
+def _cells(methods: Methods, column: _Column, baseline: str | None, references: Container[str]) -> dict[str, Row]:
     """The column's figures for each method that has any."""
-    scores = {name: found for name, runs in methods.items() if (found := _scores(runs, column)).by_seed}
-    means = {name: float(np.mean(found.by_seed)) for name, found in scores.items()}
-    best = (min if re.match("loss|divergence|exaccerr", column.metric) else max)(means.values())
-    cells, unpaired = {}, []
-    for name, (by_seed, by_item) in scores.items():
-        deviation = float(np.std(by_seed, ddof=1)) if len(by_seed) > 1 else 0.0
-        cells[name] = {"mean": means[name], "deviation": deviation, "seeds": len(by_seed), "best": means[name] == best}
-        if baseline in scores and name != baseline:
-            cells[name]["difference"] = means[name] - means[baseline]
-            theirs = scores[baseline].by_item
-            if len(by_item) > 1 and by_item.keys() == theirs.keys():
-                low, high, p = paired_bootstrap([score - theirs[item] for item, score in by_item.items()])
-                cells[name] |= {"low": low, "high": high, "p": p}
-            else:
-                unpaired.append(name)
+    cells, items = dict[str, Row](), {}
+    for name, runs in methods.items():
+        by_seed, items[name] = _scores(runs, column, by_query=bool(baseline))
+        if by_seed:
+            deviation = float(np.std(by_seed, ddof=1)) if len(by_seed) > 1 else 0.0
+            cells[name] = {"mean": float(np.mean(by_seed)), "deviation": deviation, "seeds": len(by_seed)}
+    choose = min if re.match("loss|divergence|exaccerr", column.metric) else max
+    best, unpaired = choose((cell["mean"] for name, cell in cells.items() if name not in references), default=None), []
+    for name, cell in cells.items():
+        cell["best"] = cell["mean"] == best and name not in references
+        if baseline is None or name == baseline:
+            continue
+        if baseline in cells:
+            cell["difference"] = cell["mean"] - cells[baseline]["mean"]
+        if len(items[name]) > 1 and items[name].keys() == items[baseline].keys():
+            differences = [score - items[baseline][item] for item, score in items[name].items()]
+            cell["low"], cell["high"], cell["p"] = paired_bootstrap(differences)
+        else:
+            unpaired.append(name)
     if unpaired:
-        _warn(f"{column.title()}: no bootstrap for {', '.join(unpaired)}; it needs scores by row, of the same rows")
+        _warn(f"{column.title()}: no bootstrap for {', '.join(unpaired)}; both sides need scores for the same rows")
     return cells
 
 
@@ -262,23 +301,24 @@ def _texts(cell: Row, digits: int, latex: bool) -> list[str]:
     return [bold % score if cell["best"] else score, difference]
 
 
-def _print_text(table: Table, names: Iterable[str], baseline: str | None, digits: int, latex: bool) -> None:
-    shown = slice(2 if baseline else 1)
-    titles = ["Method", *(t for column in table for t in [column.title(), f"Against {baseline}"][shown])]
-    lines = [[_escape(title, latex) for title in titles]]
-    for name in names:
-        texts = [text for cells in table.values() for text in _texts(cells.get(name, {}), digits, latex)[shown]]
-        lines.append([_escape(name, latex), *texts])
+def _print_text(table: Table, names: Sequence[str], baseline: str | None, digits: int, latex: bool) -> None:
+    lines = [[_escape(name, latex)] for name in ("Method", *names)]
+    for column, cells in table.items():
+        texts = [[_escape(title, latex) for title in (column.title(), f"Against {baseline}")]]
+        texts += [_texts(cells.get(name, {}), digits, latex) for name in names]
+        for line, (score, difference) in zip(lines, texts, strict=True):
+            line += [score, difference] if baseline else [score]
+    numbers = len(lines[0]) - 1
     if latex:
         header, *rows = (" & ".join(line) + r" \\" for line in lines)
-        opening = rf"\begin{{tabular}}{{l{'r' * (len(titles) - 1)}}}"
+        opening = rf"\begin{{tabular}}{{l{'r' * numbers}}}"
         print(opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", sep="\n")
     else:
         header, *rows = (f"| {' | '.join(line)} |" for line in lines)
-        print(header, "|---|" + "---:|" * (len(titles) - 1), *rows, sep="\n")
+        print(header, "|---|" + "---:|" * numbers, *rows, sep="\n")
 
 
-def _print_csv(table: Table, names: Iterable[str], baseline: str | None) -> None:
+def _print_csv(table: Table, names: Sequence[str], baseline: str | None) -> None:
     def text(name: str) -> str:
         return "'" + name if re.match(r"\s*[=+\-@]|[\t\r]", name) else name  # or a spreadsheet would run it
 
@@ -292,19 +332,26 @@ def _print_csv(table: Table, names: Iterable[str], baseline: str | None) -> None
 # --- Curves ---
 
 
+def _points(run: _Run, args: argparse.Namespace) -> Iterator[tuple[str, str, int, float]]:
+    """Each point of a run's curves: its panel's title and x axis, its x and its value."""
+    for line in _read_lines(run.folder / "metrics.jsonl"):
+        on_dev = [metric for metric in args.metric if metric in line] or [_main_metric(run, line)]
+        for metric in {"train": args.curves, "dev": on_dev}.get(line["split"], []):
+            if isinstance(line.get(metric), int | float):
+                yield f"{line['split']} {metric}", "step", line["step"], line[metric]
+    for split, scores in run.results.items():
+        for name, value in scores.items():
+            if name.startswith("exaccerr/"):
+                yield f"{split} exposure bias, %", "answer length", int(name.removeprefix("exaccerr/")), value
+
+
 def _curves(methods: Methods, args: argparse.Namespace) -> dict[tuple[str, str], dict[str, dict[int, list[float]]]]:
     """For each panel's title and x axis, and for each method, the seeds' values at each x."""
     panels: dict[tuple[str, str], Any] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    for name, run in ((name, run) for name, runs in methods.items() for run in runs):
-        for line in _read_lines(run.folder / "metrics.jsonl"):
-            wanted = {"train": args.curves, "dev": args.metric or [_main_metric([run], "dev")]}.get(line["split"], [])
-            if line["split"] == "dev" and not line.keys() & wanted:  # as when --best-metric loss skips generating
-                wanted = [next((key for key in ("rougeL", "ndcg@10", "accuracy") if key in line), "loss")]
-            for metric in (metric for metric in wanted if line.get(metric) is not None):
-                panels[f"{line['split']} {metric}", "step"][name][line["step"]].append(line[metric])
-        for split, scores in run.results.items():
-            for key in (key for key in scores if key.startswith("exaccerr/")):
-                panels[f"{split} exposure bias, %", "answer length"][name][int(key.split("/")[1])].append(scores[key])
+    for name, runs in methods.items():
+        for run in runs:
+            for title, x_axis, x, value in _points(run, args):
+                panels[title, x_axis][name][x].append(value)
     if missing := [metric for metric in args.curves if metric != "loss" and (f"train {metric}", "step") not in panels]:
         raise _Mistake(f"--curves {missing[0]}: no run's metrics.jsonl has it for a training step")
     return dict(sorted(panels.items(), key=lambda panel: (panel[0][1] != "step", not panel[0][0].startswith("train"))))
@@ -326,9 +373,10 @@ def _plot(methods: Methods, args: argparse.Namespace) -> None:
         axes.set_title(title, parse_math=False)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         for name, points in curves.items():
-            xs, colour = sorted(points), f"C{list(methods).index(name)}"
+            xs, number = sorted(points), list(methods).index(name)
+            colour, dashes = f"C{number}", ["-", "--", ":"][number // 10 % 3]  # There are ten colours.
             means = [np.mean(points[x]) for x in xs]
-            (drawn[name],) = axes.plot(xs, means, color=colour, marker="." if len(xs) < 20 else "")
+            (drawn[name],) = axes.plot(xs, means, color=colour, linestyle=dashes, marker="." if len(xs) < 20 else "")
             axes.fill_between(xs, [min(points[x]) for x in xs], [max(points[x]) for x in xs], color=colour, alpha=0.2)
     legend = figure.legend(drawn.values(), [" "] * len(drawn), loc="outside right upper", frameon=False)
     for label, name in zip(legend.get_texts(), drawn, strict=True):
@@ -342,35 +390,36 @@ def _plot(methods: Methods, args: argparse.Namespace) -> None:
 # --- The command ---
 
 
-def _find_baseline(methods: Methods, given: str) -> str:
+def _find_row(methods: Methods, given: str, option: str) -> str:
     path = Path(os.path.abspath(given))
     found = [name for name, runs in methods.items() if any(r.folder == path or r.folder.name == given for r in runs)]
     if given not in methods and len(found) != 1:
-        raise _Mistake(f"--baseline {given}: give one of the rows, {', '.join(methods)}")
+        raise _Mistake(f"{option} {given}: give one of the rows, {', '.join(methods)}")
     return given if given in methods else found[0]
 
 
 def _report(args: argparse.Namespace) -> None:
-    runs = [_read_run(folder) for folder in dict.fromkeys(Path(os.path.abspath(given)) for given in args.runs)]
-    for run in (run for run in runs if not run.results):
-        _warn(f"{run.folder} is unfinished or has no scores, so it is left out of the table")
+    folders = dict.fromkeys(Path(os.path.abspath(given)) for given in args.runs)
+    runs = [_read_run(folder) for folder in folders if not folder.is_file()]  # runs/* may hold notes and pictures
+    for run in runs:
+        if not run.results:
+            _warn(f"{run.folder} is unfinished or has no scores, so it is left out of the table")
     scored = [run for run in runs if run.results]
     if not scored and not args.plot:
-        raise _Mistake("no run has scores yet. --plot draws the curves of unfinished ones")
+        raise _Mistake("none of these is a folder with scores. --plot draws the curves of unfinished runs")
     if args.plot:
         _plot(_methods(runs), args)
     if not scored:
         return
     methods = _methods(scored)
-    baseline = args.baseline and _find_baseline(methods, args.baseline)
+    baseline = _find_row(methods, args.baseline, "--baseline") if args.baseline else None
+    references = [_find_row(methods, given, "--reference") for given in args.reference]
     _warn_of_differences(methods)
-    table = {column: _cells(methods, column, baseline) for column in _columns(scored, args)}
-    if not table:
-        raise _Mistake("the runs have predictions but no scores: their test rows have no references")
+    table = {column: _cells(methods, column, baseline, references) for column in _columns(scored, args)}
     if args.format == "csv":
-        _print_csv(table, methods, baseline)
+        _print_csv(table, list(methods), baseline)
     else:
-        _print_text(table, methods, baseline, args.digits, latex=args.format == "latex")
+        _print_text(table, list(methods), baseline, args.digits, latex=args.format == "latex")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -380,8 +429,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--format", choices=["markdown", "latex", "csv"], default="markdown", help="of the table (default: markdown)")
     add("--metric", nargs="+", default=[], help="scores in results.json (default: the runs' main one)")
     add("--splits", nargs="+", metavar="NAME", help="the sets to show (default: the test sets, or with none, dev)")
-    add("--by", choices=["task_name", "category", "topic"], help="add a column for each such group (default: none)")
+    add(
+        "--by",
+        choices=["task_name", "category", "topic"],
+        help="add a column for each such group, and their mean (default: none)",
+    )
     add("--baseline", metavar="ROW", help="a row or its folder, to test each other row against (default: none)")
+    add("--reference", nargs="+", metavar="ROW", default=[], help="rows that can't be the best, such as the teacher")
     add("--digits", type=int, choices=range(10), metavar="N", default=2, help="after the point (default: 2)")
     add("--plot", metavar="FILE", help="draw loss, dev score and exposure bias into a .png, .svg or .pdf")
     add("--curves", nargs="+", metavar="NAME", default=["loss"], help="the training metrics to draw (default: loss)")

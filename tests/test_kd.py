@@ -208,6 +208,8 @@ def test_flags_of_other_losses_are_accepted_but_a_useless_k_is_not():
         flags(loss="bild", loss_top_k=2)
 
 
-def test_the_student_is_not_left_to_teach_itself():
-    with pytest.raises(common.Mistake, match="--on-policy with --kd-ratio 0"):
+def test_the_student_is_not_left_to_teach_itself(capsys):
+    with pytest.raises(common.Mistake, match="--on-policy needs a --kd-ratio above 0"):
         flags(seqkd=True, on_policy=0.5)
+    flags(kd_ratio=0.5, on_policy=0.5)
+    assert "cross-entropy on the student's own samples" in capsys.readouterr().err

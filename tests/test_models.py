@@ -70,6 +70,12 @@ def test_a_shared_beginning_is_read_once_and_changes_no_logit_or_gradient(tiny, 
         assert_close(model.weights[f"hf.{name}"].grad.cpu(), weight.grad.float(), atol=2e-5, rtol=1e-3)
 
 
+def test_the_gradients_of_a_shared_token_add_up_in_fp32():
+    x = torch.ones(1, 1, 1, 8, dtype=torch.bfloat16, requires_grad=True)
+    common._PackedRows([[3]] * 512, torch.device("cpu"))._spread(x).sum().backward()
+    assert x.grad.unique().tolist() == [512]  # In bf16, 256 + 1 is 256.
+
+
 @pytest.mark.parametrize("flags", [{"dropout": 0.5}, {"dropout": 0.0, "tune": "lora", "tune_dropout": 0.5}])
 def test_equal_rows_have_dropout_masks_of_their_own(tiny, flags):
     model = load(tiny(), **flags)

@@ -40,6 +40,10 @@ def test_scores_equal_trec_evals(seed):
     assert rank_ft.query_scores(labels[3:], scores, unranked=labels[:3]) == pytest.approx(expected)
 
 
+def test_scores_that_are_not_numbers_earn_nothing():
+    assert rank_ft.query_scores([1, 0, 0], [float("nan") for _ in range(3)])["mrr"] == pytest.approx(100 / 3)
+
+
 @pytest.mark.parametrize("labels", [[1, 0, 0], [0, 0, 1]])
 def test_ties_earn_nothing(labels):
     scores = rank_ft.ranking_scores([{"query": "q", "label": label, "score": 0.5} for label in labels], 1)

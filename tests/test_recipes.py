@@ -56,7 +56,7 @@ def cpm2(data):
     for split in ("train", "dev"):
         put(data / f"lcsts/{split}.jsonl", made_up(24, text="今天第{}号天气很好", summary="天气{}"))
         put(data / f"sogou-log/{split}.jsonl", made_up(24, query="天气{}", pos_doc="预报{}", neg_doc="菜谱"))
-    return ["lcsts-full", "lcsts-prompt", "sogou-log"], "sogou-dev ndcg@10", {}
+    return ["lcsts-full", "lcsts-prompt", "sogou-log"], "sogou-dev pair_accuracy", {}
 
 
 def tuning(data):
@@ -149,7 +149,7 @@ def test_a_recipe_reaches_its_table_after_an_interruption(recipe, tiny, tmp_path
 @pytest.mark.slow
 def test_under_torchrun_two_seeds_share_a_row(tiny, tmp_path):
     names, _, env = settings(reft, tiny, tmp_path)
-    done = execute(["bash", ROOT / "examples/recipes/reft.sh", *TOY.split()], env=env | {"SEEDS": "0 1"})
+    done = execute(["bash", ROOT / "examples/recipes/reft.sh", *TOY.split()], env=env | {"SEEDS": "1 2"})
     assert done.returncode == 0, done.stderr[-3000:]
     assert row_names(line for line in done.stdout.splitlines() if line.startswith("| ")) == names
     assert len(list(Path(env["OUT"]).glob("[!.]*"))) == 4

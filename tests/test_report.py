@@ -6,6 +6,7 @@ import io
 import json
 import random
 import statistics
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -33,13 +34,19 @@ def made(tmp_path):
             json.dumps({"format_version": 1, "script": "kd", "flags": flags, "data": data})
         )
         lines = [
-            {"references": [references], "seed": number, "rougeL": draw[row], "topic": "xy"[row % 2]}
+            {"references": [references], "seed": number, "rougeL": draw[row], "topic": "xy"[row > 0]}
             for row in range(len(draws[0]))
             for number, draw in enumerate(draws)
         ]
         write_rows(folder / "predictions/my set.jsonl", lines)
         mean = statistics.mean(line["rougeL"] for line in lines)
-        scores = {"count": len(draws[0]), "loss": mean / 10, "rougeL": mean, "rougeL/topic/x": 0, "rougeL/topic/y": 0}
+        scores = {
+            "count": len(draws[0]),
+            "loss": mean / 10,
+            "rougeL": mean,
+        }
+        for topic in {line["topic"] for line in lines}:
+            scores[f"rougeL/topic/{topic}"] = statistics.mean(x["rougeL"] for x in lines if x["topic"] == topic)
         (folder / "results.json").write_text(json.dumps({"dev": {"rougeL": 99}, "my set": scores}))
         return str(folder)
 
@@ -78,8 +85,48 @@ def test_other_runs_keep_rows_of_their_own(made, shown):
 
 
 def test_groups_of_rows(made, shown):
-    row = table(shown(made("kd", [[1, 10, 3, 30]]), "--by", "topic", "--format", "csv"))["kd"]
-    assert [float(row[f"my set {name} mean"]) for name in ("x rougeL", "y rougeL", "rougeL")] == [2, 20, 11]
+    row = table(shown(made("kd", [[2, 10, 20, 30]]), "--by", "topic", "--format", "csv"))["kd"]
+    means = [float(row[f"my set {name}rougeL mean"]) for name in ("x ", "y ", "mean by topic ", "")]
+    assert means == pytest.approx([2, 20, 11, 15.5])
+
+
+def test_a_row_has_its_shortest_name_and_never_a_bare_seed(made, shown, tmp_path):
+    runs = [made("sft-seed1", [[1, 2]], 1, lr=1), made("sft", [[1, 2]], lr=1), made("kd/seed0", [[1, 2]])]
+    (tmp_path / "notes.md").write_text("a file among the runs")
+    assert list(table(shown(*runs, tmp_path / "notes.md", "--format", "csv"))) == ["sft", "kd/seed0"]
+
+
+def test_a_reference_is_never_the_best(made, shown):
+    rows = table(shown(made("teacher", [[9, 9]]), made("kd", [[1, 2]]), "--reference", "teacher", "--format", "csv"))
+    assert [row["my set rougeL best"] for row in rows.values()] == ["False", "True"]
+
+
+def test_greedy_sampling_seeds_count_once(made, shown):
+    runs = [made(f"kd{seed}", [[score] * 2] * 3, seed, temperature=0) for seed, score in enumerate([10, 12])]
+    assert "11.00 ± 1.41" in shown(*runs).out
+
+
+def test_files_saved_anew_give_the_same_table_and_a_cut_one_is_refused(made, shown, tmp_path, capsys):
+    expected = shown(made("a/kd", [[1, 5, 9], [2, 3, 4]])).out
+    for path in Path(made("b/kd", [[1, 5, 9], [2, 3, 4]])).rglob("*.json*"):
+        path.write_text(path.read_text().strip(), "utf-8-sig", newline="\r\n")
+    assert shown(tmp_path / "b/kd").out == expected
+    path = Path(made("c/kd", [[1, 5, 9], [2, 3, 7]]), "predictions/my set.jsonl")
+    path.write_text(path.read_text()[:-20])
+    with pytest.raises(SystemExit, match="2"):
+        shown(tmp_path / "c/kd")
+    assert "cut short" in capsys.readouterr().err
+
+
+def test_a_score_that_is_not_finite_is_left_out(made, shown):
+    runs = made("lost", [[1, 1]]), made("kd", [[1, 3]])
+    Path(runs[0], "results.json").write_text('{"my set": {"loss": NaN, "rougeL": 1}}')
+    printed = shown(*runs, "--metric", "loss")
+    assert "loss is nan" in printed.err and "| lost |  |\n| kd | **0.20 ± 0.00** |" in printed.out
+
+
+def test_held_out_slices_of_different_sizes_are_not_taken_for_one_set(made, shown):
+    assert "differ in the data of dev" in shown(made("a", [[1, 2]]), made("b", [[1, 2]], eval_limit=20)).err
 
 
 @pytest.mark.parametrize("gain", [0.0, 0.25, 2.0])
@@ -103,7 +150,7 @@ def test_equal_runs_do_not_differ(made, shown):
 def test_warnings_name_what_differs_and_other_rows_are_not_paired(made, shown):
     runs = made("a", [[1, 2]]), made("b", [[3, 4]], temperature=0.0, test="b" * 64, references="other")
     printed = shown(*runs, "--baseline", "a")
-    assert "--temperature: 1.0 in a; 0.0 in b" in printed.err and "test set my set" in printed.err
+    assert "--temperature: 1.0 in a; 0.0 in b" in printed.err and "the data of my set" in printed.err
     assert "no bootstrap for b" in printed.err and "| +2.00 |" in printed.out
 
 
@@ -155,7 +202,7 @@ def test_latex(made, shown):
     [
         ([ROOT / "docs"], "docs is not a whole run"),
         (["--baseline", "none"], "--baseline none: give one of the rows, kd"),
-        (["--metric", "bleu"], "--metric bleu: the runs have rougeL, count, loss"),
+        (["--metric", "bleu"], "my set has no bleu, only count, loss, rougeL"),
         (["--splits", "other"], "--splits other: the runs were scored on dev, my set"),
         (["--by", "category"], "--by category"),
         (["--plot", "curves.png"], "no training steps"),

@@ -45,12 +45,14 @@ def offline_history(path):
 @pytest.mark.slow
 def test_wandb_goes_on_under_one_id_after_a_signal(flags, tmp_path):
     out, flags = tmp_path / "run", flags | {"report_to": "wandb"}
-    assert spawn("sft", out, fault=(signal_in_step, 2, signal.SIGTERM), **flags).statuses == [143]
+    ended = spawn("sft", out, fault=(signal_in_step, 2, signal.SIGTERM), **flags)
+    assert ended.statuses == [143] and "Traceback" not in ended.err
     finish("sft", out, **flags)
     files = sorted(out.glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
     history = [line for path in files for line in offline_history(path)]
-    assert [(line["_step"], line["train/loss"]) for line in history] == list(enumerate(metrics(out, "loss"), 1))
+    losses = [(line["step"], line["train/loss"]) for line in history if "train/loss" in line]
+    assert losses == list(enumerate(metrics(out, "loss"), 1))
     assert [line["dev/rougeL"] for line in history if "dev/rougeL" in line] == metrics(out, "rougeL", "dev")
 
 

@@ -9,8 +9,9 @@ TEACHER=${TEACHER:-Qwen/Qwen1.5-4B} STUDENT=${STUDENT:-Qwen/Qwen1.5-0.5B}
 : "${DATA:?give the folder that holds a folder for each task}"
 
 mkdir -p "$rows"
-cat "$DATA"/*/eval/input_*.jsonl > "$rows/tasks.jsonl"  # Each row names its task.
+awk 1 "$DATA"/*/eval/input_*.jsonl > "$rows/tasks.jsonl"  # Each row names its task.
 
+# For the F1 of CB, MultiRC and ReCoRD, run report.py again with --metric f1.
 # There is no dev set, so the last model is scored. The published limit of 1,024 tokens holds for each part alone.
 all=(--train "$DATA"/*/train/input_*.jsonl --test "$rows/tasks.jsonl" --eval-every 0 --template '{instruction}{input}'
     --max-prompt-length 1024 --max-new-tokens 1024 --temperature 0
@@ -24,4 +25,4 @@ compare sft.py sft "${supervised[@]}" --model "$STUDENT"
 for loss in forward_kl reverse_kl topk_kl dkd nkd normkd bild; do
     compare kd.py "$loss" "${distilled[@]}" --loss "$loss"
 done
-report "$OUT/teacher" --metric accuracy --by task_name --baseline forward_kl
+report "$OUT/teacher" --reference teacher --metric accuracy --by task_name --baseline forward_kl

@@ -32,5 +32,5 @@ compare kd.py kd "${supervised[@]}" --teacher "$OUT/teacher/best" --student "$ST
 compare kd.py seqkd "${supervised[@]}" --teacher "$OUT/teacher/best" --student "$STUDENT" --seqkd --kd-ratio 0.5
 # GKD has its own paper's loss and share, at PromptKD's rate and batch.
 compare kd.py gkd "${on_policy[@]}" --loss jsd --beta 0.5 --on-policy 0.5
-compare promptkd.py promptkd "${on_policy[@]}" --teacher-dropout
-report "$OUT/teacher" --baseline sft
+compare promptkd.py promptkd "${on_policy[@]}" --teacher-dropout --exposure-bias
+report "$OUT/teacher" --reference teacher --baseline sft

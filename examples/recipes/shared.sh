@@ -18,7 +18,7 @@ compared=()
 compare() {
     for seed in $SEEDS; do
         local name=$2
-        [[ $seed == 0 ]] || name+=-seed$seed
+        [[ $seed == "${SEEDS%% *}" ]] || name+=-seed$seed
         train "$1" "$name" --seed "$seed" "${@:3}"
         compared+=("$OUT/$name")
     done

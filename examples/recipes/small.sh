@@ -22,4 +22,4 @@ compare kd.py seqkd "${pair[@]}" --seqkd
 compare kd.py gkd "${pair[@]}" --loss jsd --on-policy 0.5
 compare kd.py bild "${pair[@]}" --loss bild --prompt-kl-weight 1
 compare promptkd.py promptkd "${pair[@]}"
-report "$OUT/warm-up" "$OUT/teacher" --baseline sft
+report "$OUT/warm-up" "$OUT/teacher" --reference teacher --baseline sft

@@ -2,7 +2,8 @@
 # The tuning modes on Super-NaturalInstructions, after He (arXiv 2411.16775).
 #
 # The study searches rates from 1e-5 to 1e-3 and sizes from 8 to 512. Its model, schedule and epochs are below. The
-# batch, and each mode's size and rate, are our choice of one point in that search.
+# batch, and each mode's size and rate, are our choice of one point in that search. We validate once an epoch, where it
+# does so eight times a run.
 #
 # Data: git clone https://github.com/allenai/natural-instructions. To pick best/ on unseen tasks as the study does,
 # move 50 names from splits/default/train_tasks.txt into a dev_tasks.txt beside it.

@@ -1,6 +1,6 @@
-"""How time and memory grow with the rows, the vocabulary, the batch and the ranks. Prints a Markdown table.
+"""How time and memory grow with the rows, the vocabulary and the batch. Prints a Markdown table.
 
-    python tests/bench/scale.py rows judgments scoring resuming vocabulary batch ranks
+    python tests/bench/scale.py rows judgments scoring resuming vocabulary batch
 
 Each line is one run of a script on the CPU, on made-up rows and random weights. Needs gpt2's tokenizer, and Linux.
 """
@@ -52,14 +52,13 @@ def private_gib(pid: int) -> float:
     return 0.0
 
 
-def measure(title: str, script: str, flags: str, ranks: int = 1, out: str = "", **env: str) -> None:
+def measure(title: str, script: str, flags: str, out: str = "") -> None:
     out = out or tempfile.mkdtemp(dir=".")
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
     shared = f"--out {out} --dtype fp32 --lr 1e-12 --dropout 0 --eval-every 0 --save-every 0"
-    command = [sys.executable, *launcher, ROOT / f"{script}.py", *shared.split(), *flags.split()]
+    command = [sys.executable, ROOT / f"{script}.py", *shared.split(), *flags.split()]
     private = 0.0
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, env=os.environ | env | {"CUDA_VISIBLE_DEVICES": ""}, stdout=log, stderr=log)
+        process = subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, stdout=log, stderr=log)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             private = max(private, private_gib(process.pid))
             time.sleep(0.02)
@@ -69,7 +68,7 @@ def measure(title: str, script: str, flags: str, ranks: int = 1, out: str = "", 
     seconds, peak = ended[2].ru_utime + ended[2].ru_stime, ended[2].ru_maxrss / 2**20
     steps = [x for x in map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()) if x["split"] == "train"]
     last = f"{steps[-1]['seconds']:.1f}" if steps else ""
-    cells = [f"{script}.py, {title}", f"{seconds:.0f}", last, f"{peak:.2f}", f"{private:.2f}" if ranks == 1 else ""]
+    cells = [f"{script}.py, {title}", f"{seconds:.0f}", last, f"{peak:.2f}", f"{private:.2f}"]
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -124,16 +123,8 @@ def batch() -> None:
         measure(f"batch {size}", "promptkd", f"{flags} --steps 2 --max-new-tokens 16 --batch-size {size}")
 
 
-def ranks() -> None:
-    flags = f"--teacher {decoder('teacher')} --student {decoder('student', n_layer=6)} --train {write_rows(8)}"
-    flags += " --steps 2 --batch-size 4 --max-new-tokens 4"
-    for parallel, count in (("fsdp", 1), ("fsdp", 2), ("fsdp", 4), ("ddp", 2)):
-        more = f"{flags} --parallel {parallel}"
-        measure(f"{parallel} on {count}", "promptkd", more, count, MALLOC_MMAP_THRESHOLD_="1000000")
-
-
 def main() -> None:
-    checks = {check.__name__: check for check in (rows, judgments, scoring, resuming, vocabulary, batch, ranks)}
+    checks = {check.__name__: check for check in (rows, judgments, scoring, resuming, vocabulary, batch)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checks", nargs="+", choices=checks)
     names = parser.parse_args().checks
