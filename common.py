@@ -107,6 +107,13 @@ class _Parser(argparse.ArgumentParser):
         raise Mistake(f"{message} (see --help)")
 
 
+def _help(text: str, default: Any) -> str:
+    if default is MISSING:
+        return f"{text} (required)"
+    typed = " ".join(map(str, default)) if isinstance(default, tuple) else "off" if default is False else str(default)
+    return text if "(default: " in text else f"{text} (default: {typed or 'none'})"
+
+
 def parse_flags(kind: type[T], argv: Sequence[str] | None = None, description: str | None = None) -> T:
     """Fill a dataclass of flags from the command line."""
     parser = _Parser(description=description, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -121,8 +128,7 @@ def parse_flags(kind: type[T], argv: Sequence[str] | None = None, description: s
             options["choices"] = get_args(hint)
         else:
             options |= {"action": "store_true"} if hint is bool else {"type": hint}
-        shown = "" if default in (MISSING, None, (), "") or hint is bool else f" (default: {default})"
-        text = (about["help"] + shown).replace("%", "%%")
+        text = _help(about["help"], default).replace("%", "%%")
         parser.add_argument(_option(name), default=default, required=default is MISSING, help=text, **options)
     values = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(parser.parse_args(argv)).items()}
     for name, value in values.items():

@@ -429,15 +429,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--format", choices=["markdown", "latex", "csv"], default="markdown", help="of the table (default: markdown)")
     add("--metric", nargs="+", default=[], help="scores in results.json (default: the runs' main one)")
     add("--splits", nargs="+", metavar="NAME", help="the sets to show (default: the test sets, or with none, dev)")
-    add(
-        "--by",
-        choices=["task_name", "category", "topic"],
-        help="add a column for each such group, and their mean (default: none)",
-    )
+    add("--by", choices=["task_name", "category", "topic"], help="add a column for each such group (default: none)")
     add("--baseline", metavar="ROW", help="a row or its folder, to test each other row against (default: none)")
-    add("--reference", nargs="+", metavar="ROW", default=[], help="rows that can't be the best, such as the teacher")
+    add("--reference", nargs="+", metavar="ROW", default=[], help="rows that can't win, like a teacher (default: none)")
     add("--digits", type=int, choices=range(10), metavar="N", default=2, help="after the point (default: 2)")
-    add("--plot", metavar="FILE", help="draw loss, dev score and exposure bias into a .png, .svg or .pdf")
+    add("--plot", metavar="FILE", help="draw loss, dev score and exposure bias: .png, .svg or .pdf (default: none)")
     add("--curves", nargs="+", metavar="NAME", default=["loss"], help="the training metrics to draw (default: loss)")
     try:
         _report(parser.parse_args(argv))

@@ -396,12 +396,17 @@ def test_a_wrong_model_is_named(job, tiny, tmp_path, script):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_help_explains_every_flag(script, capsys):
+def test_help_explains_every_flag(script, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
     kind = importlib.import_module(script).Args
     with pytest.raises(SystemExit, match="0"):
         common.parse_flags(kind, ["--help"])
     shown = capsys.readouterr().out
-    assert all(f"\n  --{name.replace('_', '-')}" in shown for name in kind.__dataclass_fields__)
+    entries = {entry.split()[0]: " ".join(entry.split()) for entry in shown.split("\n  --")[1:]}
+    assert entries.keys() == {name.replace("_", "-") for name in kind.__dataclass_fields__}
+    assert all(entry.count("(default: ") + entry.count("(required)") == 1 for entry in entries.values())
+    assert entries["betas"].endswith("(default: 0.9 0.999)") and entries["compile"].endswith("(default: off)")
+    assert "None" not in shown
 
 
 # --- Under torchrun itself ---
