@@ -928,7 +928,7 @@ def _linear(linear: Any, x: Tensor) -> Tensor:
     rows, matrix = x.shape[:-1].numel(), _matrix(linear)
     if not plain or not 0 < rows <= 64 or not torch.backends.mkl.is_available() or torch.is_grad_enabled():
         return type(linear).forward(linear, x)
-    if 1 < rows <= 16 and matrix.is_contiguous():  # With so few rows, W @ x.T is the fastest.
+    if 1 < rows <= 8 and matrix.numel() <= 2**21 and matrix.is_contiguous():  # too little work to pay oneDNN's set-up
         y = (matrix @ x.reshape(rows, -1).T).T.contiguous().view(*x.shape[:-1], -1)
         return y if linear.bias is None else y + linear.bias
     return torch.ops.mkldnn._linear_pointwise(x, matrix, linear.bias, "none", [], "")  # oneDNN, in place of MKL
