@@ -51,6 +51,18 @@ def test_cached_sampling_equals_recomputing_everything(tiny, family):
     assert all(END not in answer[:-1] and (answer[-1] == END or len(answer) == 12) for answer in cached)
 
 
+@pytest.mark.parametrize("outputs", [24, 2**17], ids=["layer", "head"])
+@pytest.mark.parametrize("transposed", [False, True])
+@torch.no_grad()
+def test_each_way_to_multiply_a_few_rows_equals_float64(outputs, transposed):
+    torch.manual_seed(0)
+    layer = transformers.pytorch_utils.Conv1D(outputs, 20) if transposed else torch.nn.Linear(20, outputs)
+    matrix, bias = (layer.weight if transposed else layer.weight.T).double(), layer.bias.normal_().double()
+    for rows in (1, 2, 8, 9, 64, 65):
+        x = torch.randn(rows, 1, 20)
+        torch.testing.assert_close(common._linear(layer, x), (x.double() @ matrix + bias).float())
+
+
 def test_an_answer_depends_on_its_key_and_place_but_not_on_its_neighbours(tiny):
     model = load(tiny())
     together = promptkd.sample(model, EXAMPLES, (3, 7), flags())
