@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The comparison of docs/results.md: six methods at equal steps, at a size that two CPU cores finish in an hour.
+# The comparison of docs/results.md: six methods at equal steps, in about an hour of one CPU core.
 #
 #     LAUNCH=python TRAIN=dolly/train.jsonl.gz TEST=dolly/dev.jsonl bash examples/recipes/small.sh
 #
