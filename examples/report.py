@@ -108,7 +108,7 @@ def _methods(runs: Sequence[_Run]) -> Methods:
     for path, group in zip(paths, groups, strict=True):
         # A name that another row has too, or that only gives a seed, needs the folders above it.
         above = [other.parent for other in paths if other.name == path.name]
-        if re.fullmatch(r"(seed)?[-_=]?\d+", path.name):
+        if re.fullmatch(r"(seed[-_=]?)?\d+", path.name):
             above.append(path.parent.parent)
         methods[str(path.relative_to(os.path.commonpath(above)))] = group
     return methods
