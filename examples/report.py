@@ -63,7 +63,8 @@ class _Run:
         return [self.script, flags, self.hashes, self.tests]
 
     def hash_of(self, split: str) -> str:
-        held_out = f"{self.flags.get('eval_limit') or 'all'} held out of {self.hashes['--train'][:8]}"
+        limit = str(self.flags.get("eval_limit") or "all").removesuffix(".0")
+        held_out = f"{limit} held out of {self.hashes['--train'][:8]}"
         return self.tests.get(split, self.hashes["--dev"])[:8] or held_out
 
 

@@ -125,8 +125,11 @@ def test_a_score_that_is_not_finite_is_left_out(made, shown):
     assert "loss is nan" in printed.err and "| lost |  |\n| kd | **0.20 ± 0.00** |" in printed.out
 
 
-def test_held_out_slices_of_different_sizes_are_not_taken_for_one_set(made, shown):
-    assert "differ in the data of dev" in shown(made("a", [[1, 2]]), made("b", [[1, 2]], eval_limit=20)).err
+@pytest.mark.parametrize(("limit", "size"), [(20.0, "20"), (0.5, "0.5")])
+def test_held_out_slices_of_different_sizes_are_not_taken_for_one_set(made, shown, limit, size):
+    warning = shown(made("a", [[1, 2]]), made("b", [[1, 2]], eval_limit=limit)).err
+    assert "differ in the data of dev" in warning
+    assert f"{size} held out of" in warning
 
 
 @pytest.mark.parametrize("gain", [0.0, 0.25, 2.0])
