@@ -37,7 +37,7 @@ class Args(common.Args):
     model: str = common.flag(MISSING, "Hub name or folder of an encoder-decoder")
     template: str = common.flag("auto", f"a format string with {{query}} and {{document}}; auto is {TEMPLATE!r}")
     batch_size: int = common.flag(16, "pairs per optimizer step, over all ranks", low=1)
-    micro_batch_size: int = common.flag(8, "pairs per forward pass on one rank", low=1, free=True)
+    micro_batch_size: int = common.flag(8, "pairs (to score: documents) per forward pass on a rank", low=1, free=True)
     relevant_token: str = common.flag("yes", "the word, a single token, whose logit is the score")
     rank_temperature: float = common.flag(1.0, "τ, which divides the difference of a pair's scores", low=1e-6)
     best_metric: Literal["ndcg@10", "mrr", "map", "pair_accuracy", "loss"] = common.flag(
@@ -104,9 +104,15 @@ def query_scores(labels: Sequence[float], scores: Sequence[float], unranked: Seq
 # --- Rows and pairs ---
 
 
+def _is_list(row: common.Row) -> bool:
+    """Whether the documents are in `pos` and `neg`. In a table of both layouts, the filled cells decide."""
+    sides = [row[name] for name in ("pos", "neg") if name in row]
+    return bool(sides) and ("document" not in row or any(common.as_text(side or "").strip() for side in sides))
+
+
 def _candidates(row: common.Row) -> list[tuple[str, float | None]]:
     """A row's documents, each with its label if it has one."""
-    if "query" in row and row.keys() & {"pos", "neg"}:
+    if "query" in row and _is_list(row):
         lists = [(row.get(name) or [], label) for name, label in (("pos", 1.0), ("neg", 0.0))]
         found = [(text, label) for texts, label in lists for text in (texts if isinstance(texts, list) else [texts])]
         return [(common.as_text(text), label) for text, label in found]
@@ -137,7 +143,9 @@ class CandidateEncoder:
 
     def __call__(self, row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
         examples, candidates = [], _candidates(row)
-        list_id = {} if "document" in row else {"list_id": zlib.crc32(json.dumps(candidates).encode())}
+        if not candidates:
+            notes["dropped for having no document"] += 1
+        list_id = {"list_id": zlib.crc32(json.dumps(candidates).encode())} if _is_list(row) else {}
         for document, label in candidates:
             if training and label is None:
                 notes["dropped for having no label"] += 1
@@ -188,7 +196,7 @@ class Pairs:
         self._candidates, self._order = candidates, judged.argsort(kind="stable")
         self._query_start = judged["query"][self._order].searchsorted(judged["query"])
         self._label_start = judged[self._order].searchsorted(judged)
-        self._better = np.flatnonzero(self._label_start > self._query_start)
+        self._better = np.flatnonzero(self._label_start > self._query_start)  # the candidates that have a worse one
 
     def __len__(self) -> int:
         return len(self._better)
@@ -268,6 +276,17 @@ def train_step(
 # --- Scoring ---
 
 
+def _tell_twins_apart(rows: Iterable[common.Row]) -> None:
+    """Give each repeat of a `pos` and `neg` row its own `list_id`. A repeat begins where the label rises again."""
+    last_label: dict[str, float] = {}
+    repeats: Counter[str] = Counter()
+    for row in (row for row in rows if "list_id" in row):
+        query = _query_of(row)
+        repeats[query] += row["label"] > last_label.get(query, math.inf)
+        last_label[query] = row["label"]
+        row["list_id"] += repeats[query] << 32  # above the bits of the checksum
+
+
 def ranking_scores(rows: Sequence[common.Row], temperature: float) -> common.Scores:
     """Loss and accuracy over all pairs within a query, and the other scores as means over the judged queries."""
     queries = defaultdict(list)
@@ -298,6 +317,7 @@ def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[comm
             for example, score in zip(part, relevance(model, part).tolist(), strict=True):
                 predictions.append(common.Prediction(example.place, example.row, {"score": score}))
     predictions = common.gather_predictions(predictions)
+    _tell_twins_apart(prediction.shown for prediction in predictions)
     return ranking_scores([p.shown | p.scores for p in predictions], args.rank_temperature), predictions
 
 

@@ -138,3 +138,26 @@ def test_rows_of_one_query_that_grade_a_document_differently_are_not_pooled(tiny
     out = run(rank_ft, tmp_path / "run", model=tiny("t5"), test=path, steps=0, **FLAGS)
     b, c, d = (score(reference(tiny("t5")), "a", document).item() for document in "bcd")
     assert results(out)["a"]["pair_accuracy"] == 50 * (b > c) + 50 * (c > d)
+
+
+@pytest.mark.parametrize("sides", ["bc", "cb"])
+def test_a_repeated_row_is_ranked_apart_from_its_twin(tiny, tmp_path, sides):
+    row = {"query": "a", "pos": sides[0], "neg": sides[1]}
+    files = [write_rows(tmp_path / f"{name}.jsonl", [row] * n) for name, n in (("once", 1), ("thrice", 3))]
+    scores = results(run(rank_ft, tmp_path / "run", model=tiny("t5"), test=files, steps=0, **FLAGS))
+    assert scores["thrice"] == pytest.approx(scores["once"] | {"count": 6, "queries": 3}, rel=1e-4)
+
+
+def test_a_table_with_both_layouts_reads_as_its_rows_do_without_their_empty_cells(tiny, tmp_path):
+    data = [{"query": "a", "pos": p, "neg": n} for p, n in ("bc", "cd")]
+    data += [{"query": "e", "document": document, "label": label} for document, label in (("f", 1), ("g", 0))]
+    (tmp_path / "table.csv").write_text("query,pos,neg,document,label\na,b,c,,\na,c,d,,\ne,,,f,1\ne, ,,g,0\n")
+    files = [write_rows(tmp_path / "clean.jsonl", data), tmp_path / "table.csv"]
+    scores = results(run(rank_ft, tmp_path / "run", model=tiny("t5"), test=files, steps=0, **FLAGS))
+    assert scores["table"] == scores["clean"] and (scores["table"]["count"], scores["table"]["queries"]) == (6, 3)
+
+
+def test_a_row_without_documents_is_counted(tiny, tmp_path, capsys):
+    path = write_rows(tmp_path / "a.jsonl", [*ranking_rows(1), {"query": "b", "pos": [], "neg": []}])
+    run(rank_ft, tmp_path / "run", model=tiny("t5"), test=path, steps=0, **FLAGS)
+    assert "3 kept, 1 dropped for having no document" in capsys.readouterr().out
