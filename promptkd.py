@@ -267,7 +267,7 @@ def evaluate(
     sums: Counter[str] = Counter()
     predictions = []
     for examples in split.shares(args.eval_batch_size):
-        for batch in common.micro_batches([e for e in examples if e.answer], args.micro_batch_size):
+        for batch in common.micro_batches([e for e in examples if e.answer or e.learned], args.micro_batch_size):
             losses = common.chunked(_scoring_losses, student(batch), teacher(batch), batch.labels)
             sums.update({name: value.item() for name, value in losses.items()} | {"tokens": batch.answer_tokens})
         for seed in (args.eval_seeds or [args.seed]) if generate else []:

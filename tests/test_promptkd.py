@@ -30,6 +30,7 @@ from torch.testing import assert_close
 
 import common
 import promptkd
+import sft
 
 
 def flags(**values):
@@ -214,3 +215,11 @@ def test_the_soft_prompt_counts_toward_the_teachers_positions(tiny, rows, tmp_pa
             max_new_tokens=5,
             prompt_length=4,
         )
+
+
+def test_the_loss_on_a_conversation_covers_its_replies_though_a_user_speaks_last(tiny, tmp_path):
+    turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), "abc", strict=True)]
+    flags = {"test": write_rows(tmp_path / "chat.jsonl", [{"messages": turns}]), "steps": 0}
+    ours = run(promptkd, tmp_path / "ours", teacher=tiny(seed=1), student=tiny(), **flags)
+    plain = run(sft, tmp_path / "plain", model=tiny(), **flags)
+    assert results(ours)["chat"]["loss"] == pytest.approx(results(plain)["chat"]["loss"])
