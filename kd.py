@@ -179,7 +179,10 @@ def dkd(t: Tensor, s: Tensor, labels: Tensor, temperature: float, alpha: float, 
 
 
 def nkd(t: Tensor, s: Tensor, temperature: float, gamma: float) -> Tensor:
-    """-p(g) log q(g) at the teacher's best token g + γ cross-entropy among the rest (Yang et al., arXiv 2303.13005)."""
+    """-p(g) log q(g) at the teacher's best token g + γ cross-entropy among the rest (Yang et al., arXiv 2303.13005).
+
+    The temperature softens the second term alone.
+    """
     p_best, best = t.softmax(-1).max(-1)
     p_others, s_others = (_without(t, best) / temperature).softmax(-1), _without(s, best) / temperature
     return p_best * F.cross_entropy(s, best, reduction="none") - gamma * (p_others * s_others.log_softmax(-1)).sum(-1)
