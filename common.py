@@ -874,6 +874,7 @@ def predict(example: Example, answer: Sequence[int], model: Model, seed: int) ->
     final = text.rpartition(COT_MARKER.strip())[2] if example.row.get("value") else text  # Reasoning isn't scored.
     scores = score_text(final.strip(), references, example.row.get("task_name", "")) if references else {}
     shown = {"prompt": example.text, "prediction": text.strip(), "references": references, "seed": seed}
+    shown |= {"value": final.strip()} if example.row.get("value") else {}
     shown |= {name: example.row[name] for name in _GROUP_FIELDS if name in example.row}
     return Prediction(example.place, shown, scores | {"length": sum(token not in model.stop_ids for token in answer)})
 

@@ -69,6 +69,8 @@ class Args(common.Args):
             raise common.Mistake(
                 "--beams searches for the likeliest answer: drop --temperature and --repetition-penalty"
             )
+        if self.temperature == 0 and (self.top_k or self.top_p < 1):
+            common.warn("--top-k and --top-p do nothing at --temperature 0; to sample, give --temperature 1")
         if self.wants("bleu") and not importlib.util.find_spec("sacrebleu"):
             raise common.Mistake("--metrics bleu needs a package: pip install sacrebleu")
 
@@ -163,7 +165,8 @@ def beam_search(model: common.Model, examples: Sequence[common.Example], args: A
             scores, winners = (sums.where(ended, -math.inf) / (length + 1)).max(1)
             for i in (scores > best_scores[prompts]).nonzero()[:, 0].tolist():
                 best_scores[prompts[i]] = scores[i]
-                best[prompts[i]] = [*decoder.history[parents[i, winners[i]], 1:].tolist(), int(tokens[i, winners[i]])]
+                so_far = decoder.history[parents[i, winners[i]], 1:]  # without the start token
+                best[prompts[i]] = [*so_far.tolist(), int(tokens[i, winners[i]])]
             sums = sums.masked_fill(ended, -math.inf)
 
             # A sum only falls, so a prompt is done once no live answer could win even at the greatest length.
@@ -305,8 +308,13 @@ def bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
     return sacrebleu.corpus_bleu(texts, streams, tokenize="char" if chinese else "13a").score  # type: ignore[arg-type]
 
 
+def _scored_text(shown: common.Row) -> str:
+    """Of a chain of thought only the final value is scored."""
+    return shown["value" if "value" in shown else "prediction"]
+
+
 def _add_row_scores(prediction: common.Prediction, args: Args) -> None:
-    text, references = prediction.shown["prediction"], prediction.shown["references"]
+    text, references = _scored_text(prediction.shown), prediction.shown["references"]
     for kind in ("rouge1", "rouge2"):
         if references and args.wants(kind):
             prediction.scores[kind] = 100 * max(common.rouge(text, reference, kind) for reference in references)
@@ -321,7 +329,7 @@ def _corpus_scores(predictions: Sequence[common.Prediction], args: Args) -> comm
     for seed in seeds:
         rows = [prediction.shown for prediction in predictions if prediction.shown["seed"] == seed]
         if args.wants("bleu") and (scored := [row for row in rows if row["references"]]):
-            sums["bleu"] += bleu([row["prediction"] for row in scored], [row["references"] for row in scored])
+            sums["bleu"] += bleu([_scored_text(row) for row in scored], [row["references"] for row in scored])
         for n in (1, 2, 3, 4) if args.wants("distinct") else ():
             sums[f"distinct-{n}"] += distinct([row["prediction"] for row in rows], n)
     return {name: total / len(seeds) for name, total in sums.items()}
@@ -363,7 +371,10 @@ class _SpellingEncoder(common.Encoder):
 
     def __call__(self, row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
         examples = super().__call__(row, training, notes)
-        for target in (example.references[0] for example in examples if training and example.references):
+        for example in (example for example in examples if training and example.references):
+            target = example.references[0]
+            if "value" in example.row:  # The reference is the value alone, but the reasoning is learnt too.
+                target = f"{common.as_text(row.get('answer_cot') or row.get('answer'))} {target}"
             kept = self.model.decode(self.model.tokenizer.encode(target, add_special_tokens=False))
             self.targets += 1
             if re.sub(" +", " ", kept).strip() != re.sub(" +", " ", target).strip():

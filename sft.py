@@ -56,7 +56,7 @@ class Args(common.Args):
     best_metric: Literal["rougeL", "exact_match", "accuracy", "f1", "loss"] | None = common.flag(
         None,
         "the dev score that picks best/; loss skips generating "
-        "(default: loss for plain text, accuracy for values or --labels, else rougeL)",
+        "(default: loss for plain text, accuracy with --labels or where --answer checks a value, else rougeL)",
     )
     # The optimizer
     lr: float = common.flag(1e-4, "peak learning rate; the parameter-efficient modes want 1e-3 or more")
@@ -71,6 +71,11 @@ class Args(common.Args):
     top_p: float = common.flag(1.0, "sample among the likeliest tokens that make up this share", low=1e-6, high=1)
     repetition_penalty: float = common.flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
     eval_seeds: tuple[int, ...] = common.flag((), "scores are the mean over these sampling seeds (default: --seed)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.temperature == 0 and (self.top_k or self.top_p < 1):
+            common.warn("--top-k and --top-p do nothing at --temperature 0; to sample, give --temperature 1")
 
 
 # --- The method's maths ---
@@ -221,7 +226,7 @@ source, seconds = open("program.py", encoding="utf-8").read(), int(sys.argv[1])
 names = {"math": math, "__name__": "program"} | ({"sympy": __import__("sympy")} if "sympy" in source else {})
 for kind, limit in (resource.RLIMIT_AS, 2**30), (resource.RLIMIT_FSIZE, 2**20), (resource.RLIMIT_CPU, seconds):
     resource.setrlimit(kind, (limit, limit))
-sys.exit = lambda *_: None
+sys.exit = lambda *_: None  # A program may end by calling it, and solution() is still to run.
 exec(source, names)
 value = names["solution"]()
 with contextlib.suppress(TypeError, ValueError):

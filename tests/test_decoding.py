@@ -84,6 +84,16 @@ def test_frequencies_match_the_distribution(tiny, settings):
     assert ((found - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
 
 
+@pytest.mark.parametrize("script", [sft, seq2seq_ft])
+@pytest.mark.parametrize("limit", [{"top_k": 40}, {"top_p": 0.9}])
+def test_a_filter_that_greedy_decoding_ignores_is_pointed_out(script, limit, capsys):
+    script.Args(model="", temperature=1, **limit)
+    script.Args(model="")
+    assert not capsys.readouterr().err
+    script.Args(model="", **limit)
+    assert "do nothing at --temperature 0" in capsys.readouterr().err
+
+
 def test_sampling_has_no_dropout_and_sees_the_latest_weights(tiny):
     model, args = load(tiny(), dropout=0.5, activation_checkpointing=True), flags(temperature=0, repetition_penalty=3)
     model(common.Batch(EXAMPLES), dropout=True)

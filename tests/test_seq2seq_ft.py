@@ -128,6 +128,14 @@ def test_metrics_reach_the_results(tiny, tmp_path, monkeypatch):
     assert {name: scores[name] for name in expected} == pytest.approx(expected)
 
 
+def test_added_metrics_score_the_value_and_not_the_reasoning(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(common.Model, "decode", lambda *_: "Add them up.\nTherefore, the answer is: 1 + 2 + 3")
+    path = write_rows(tmp_path / "rows.jsonl", [{"question": "a", "answer_value": "1 + 2 + 3"}])
+    wanted = ["rouge1", "rouge2", "bleu", "equation"]
+    scores = results(run(seq2seq_ft, tmp_path / "run", model=tiny("t5"), test=path, steps=0, metrics=wanted))["rows"]
+    assert [scores[name] for name in ("rougeL", *wanted)] == pytest.approx([100] * 5)
+
+
 @pytest.mark.parametrize(
     ("equation", "value"),
     [
@@ -151,3 +159,9 @@ def test_targets_that_the_tokenizer_loses_are_counted(tiny, tmp_path, capsys):
     path = write_rows(tmp_path / "rows.jsonl", [{"source": "a", "target": t} for t in ("a b", "a\nb", "{x}")])
     run(seq2seq_ft, tmp_path / "run", model=tiny("t5"), train=path, steps=1)
     assert "2 of 3 targets don't survive" in capsys.readouterr().err
+
+
+def test_reasoning_that_the_tokenizer_loses_is_counted(tiny, tmp_path, capsys):
+    data = [{"question": "a", "answer_cot": reasoning, "answer_value": "b"} for reasoning in ("c d", "{x}")]
+    run(seq2seq_ft, tmp_path / "run", model=tiny("t5"), train=write_rows(tmp_path / "rows.jsonl", data), steps=1)
+    assert "1 of 2 targets don't survive" in capsys.readouterr().err
