@@ -8,6 +8,8 @@ The answers are the references (word-level KD; Hinton et al., arXiv 1503.02531),
     torchrun --nproc_per_node 8 kd.py --teacher TEACHER --student STUDENT --train rows.jsonl --loss jsd --on-policy 0.5
 
 Shapes: B rows, N scored positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
+Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
 import copy

@@ -10,6 +10,8 @@ and p_0 the teacher without it, step k of K has three phases:
     torchrun --nproc_per_node 8 promptkd.py --teacher TEACHER --student STUDENT --train rows.jsonl
 
 Shapes: B rows, N answer positions, D embedding width, V vocabulary, m soft tokens.
+Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
 import math

@@ -277,10 +277,13 @@ def train_step(
 
 
 def _tell_twins_apart(rows: Iterable[common.Row]) -> None:
-    """Give each repeat of a `pos` and `neg` row its own `list_id`. A repeat begins where the label rises again."""
+    """Give each repeat of a `pos` and `neg` row its own `list_id`. A repeat begins where the label rises again.
+
+    Numbering the rows as they are read would be simpler, but the ids are in the digest by which stored runs resume.
+    """
     last_label: dict[str, float] = {}
     repeats: Counter[str] = Counter()
-    for row in (row for row in rows if "list_id" in row):
+    for row in rows:
         query = _query_of(row)
         repeats[query] += row["label"] > last_label.get(query, math.inf)
         last_label[query] = row["label"]
@@ -317,7 +320,7 @@ def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[comm
             for example, score in zip(part, relevance(model, part).tolist(), strict=True):
                 predictions.append(common.Prediction(example.place, example.row, {"score": score}))
     predictions = common.gather_predictions(predictions)
-    _tell_twins_apart(prediction.shown for prediction in predictions)
+    _tell_twins_apart(p.shown for p in predictions if "list_id" in p.shown)
     return ranking_scores([p.shown | p.scores for p in predictions], args.rank_temperature), predictions
 
 

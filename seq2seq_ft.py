@@ -6,6 +6,8 @@ the answer's tokens, -log q(y), as a mean over a step's tokens or, as in CPM-2, 
     torchrun --nproc_per_node 8 seq2seq_ft.py --model google/flan-t5-small --train rows.jsonl --beams 4
 
 Shapes: B rows, W beams, N answer positions, V vocabulary.
+Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
 import ast
@@ -371,7 +373,9 @@ class _SpellingEncoder(common.Encoder):
 
     def __call__(self, row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
         examples = super().__call__(row, training, notes)
-        for example in (example for example in examples if training and example.references):
+        for example in examples:
+            if not training or not example.references:
+                continue
             target = example.references[0]
             if "value" in example.row:  # The reference is the value alone, but the reasoning is learnt too.
                 target = f"{common.as_text(row.get('answer_cot') or row.get('answer'))} {target}"

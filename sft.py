@@ -7,6 +7,8 @@ value give the supervised stage of ReFT (Luong et al., arXiv 2401.08967).
     torchrun --nproc_per_node 8 sft.py --model MODEL --train rows.jsonl
 
 Shapes: B rows, N answer positions, V vocabulary.
+Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
 import math
