@@ -1,0 +1,492 @@
+"""Knowledge distillation by a divergence between the teacher's next-token distribution p and the student's q.
+
+    loss = (1 - r) cross-entropy + r divergence(p, q), as a mean over a step's answer tokens
+
+The answers are the references (word-level KD; Hinton et al., arXiv 1503.02531), the student's own samples
+(--on-policy; GKD, Agarwal et al., arXiv 2306.13649) or the teacher's (--seqkd; Kim and Rush, arXiv 1606.07947).
+
+    torchrun --nproc_per_node 8 kd.py --teacher TEACHER --student STUDENT --train rows.jsonl --loss jsd --on-policy 0.5
+
+Shapes: B rows, N scored positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
+Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
+"""
+
+import copy
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import MISSING, dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+if __package__ and not TYPE_CHECKING:
+    from . import common
+else:
+    import common
+
+Loss = Literal[
+    "forward_kl", "reverse_kl", "jsd", "tv", "skew_kl", "skew_reverse_kl", "topk_kl", "bild", "dkd", "nkd", "normkd"
+]
+
+
+@dataclass(kw_only=True)
+class Args(common.Args):
+    teacher: str = common.flag(MISSING, "Hub name or folder of the teacher, already fine-tuned")
+    student: str = common.flag(MISSING, "Hub name or folder of the student")
+    # The loss
+    loss: Loss = common.flag("forward_kl", "the divergence")
+    kd_temperature: float | None = common.flag(
+        None, "T, which divides both logits (default: 3 for topk_kl, bild, dkd, nkd and normkd, else 1)", low=1e-6
+    )
+    loss_top_k: int | None = common.flag(None, "k of topk_kl and bild (default: 1024 and 8)", low=1)
+    beta: float = common.flag(0.5, "jsd: the teacher's weight in the mixture; 0 is forward KL, 1 reverse", high=1)
+    alpha: float = common.flag(0.1, "skew_kl and skew_reverse_kl: the first argument's weight in the mixture", high=1)
+    dkd_alpha: float = common.flag(0.5, "dkd: weight of the true token's term")
+    dkd_beta: float = common.flag(0.5, "dkd: weight of the other tokens' term")
+    nkd_gamma: float = common.flag(0.25, "nkd: weight of the other tokens' term")
+    kd_ratio: float | None = common.flag(None, "r, the divergence's share (default: 1, but 0 with --seqkd)", high=1)
+    prompt_kl_weight: float = common.flag(0.0, "weight of BiLD's forward KL on the prompts' positions")
+    # Where the answers come from
+    on_policy: float = common.flag(0.0, "share of the steps that train on the student's own samples", high=1)
+    seqkd: bool = common.flag(False, "train on the teacher's answers, generated once, in place of the references")
+    # Scoring
+    overlap_k: int = common.flag(8, "overlap@k is the share of the teacher's top k in the student's", low=1)
+    best_metric: Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"] = common.flag(
+        "rougeL", "the dev score that picks best/; loss and divergence skip generating"
+    )
+    # The optimizer
+    lr: float = common.flag(1e-4, "peak learning rate")
+    schedule: Literal["constant", "linear", "cosine", "noam"] = common.flag("cosine", "the rate's shape after warm-up")
+    warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
+    weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
+    betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
+    clip: float = common.flag(1.0, "largest gradient norm; 0 is no limit")
+    # Sampling
+    temperature: float = common.flag(1.0, "of sampling; 0 is greedy")
+    top_k: int = common.flag(0, "sample among the k likeliest tokens; 0 is all")
+    top_p: float = common.flag(1.0, "sample among the likeliest tokens that make up this share", low=1e-6, high=1)
+    repetition_penalty: float = common.flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
+    eval_seeds: tuple[int, ...] = common.flag((), "scores are the mean over these sampling seeds (default: --seed)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.on_policy > 0 and self.ratio == 0:
+            raise common.Mistake(
+                "--on-policy needs a --kd-ratio above 0 (--seqkd's is 0), or the student teaches itself"
+            )
+        if self.on_policy > 0 and self.ratio < 1:
+            common.warn("with --kd-ratio under 1, on-policy steps put cross-entropy on the student's own samples")
+        least = {"bild": 3, "topk_kl": 2}.get(self.loss, 1)
+        if self.loss_top_k is not None and self.loss_top_k < least:
+            raise common.Mistake(
+                f"--loss {self.loss} is always 0 with --loss-top-k {self.loss_top_k}; use {least} or more"
+            )
+
+    @property
+    def ratio(self) -> float:
+        return float(not self.seqkd) if self.kd_ratio is None else self.kd_ratio
+
+    @property
+    def needs_logits(self) -> bool:
+        """Whether training reads the teacher's logits, and not only its text."""
+        return self.ratio > 0 or self.prompt_kl_weight > 0
+
+
+# --- The divergences: each gives one number per position, [N]. None has a T² factor unless it is written out. ---
+
+
+def kl(p_logits: Tensor, q_logits: Tensor) -> Tensor:
+    """KL(p || q) at each position, from finite logits: [N, V], [N, V] -> [N]."""
+    log_p, log_q = p_logits.float().log_softmax(-1), q_logits.float().log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def mixture(a: Tensor, b: Tensor, weight: float) -> Tensor:
+    """Logits of weight * softmax(a) + (1 - weight) * softmax(b). In log space, so nothing underflows."""
+    if weight in (0, 1):
+        return a if weight else b
+    return torch.logaddexp(a.log_softmax(-1) + math.log(weight), b.log_softmax(-1) + math.log(1 - weight))
+
+
+def jsd(t: Tensor, s: Tensor, beta: float) -> Tensor:
+    """β KL(p || m) + (1 - β) KL(q || m), with m = βp + (1 - β)q. At its ends it would be 0, and is taken as a KL."""
+    if beta in (0, 1):
+        return kl(s, t) if beta else kl(t, s)
+    m = mixture(t, s, beta)
+    return beta * kl(t, m) + (1 - beta) * kl(s, m)
+
+
+def total_variation(t: Tensor, s: Tensor) -> Tensor:
+    """½ Σ |p - q| (Wen et al., arXiv 2307.15190)."""
+    return (t.softmax(-1) - s.softmax(-1)).abs().sum(-1) / 2
+
+
+def skew_kl(a: Tensor, b: Tensor, alpha: float) -> Tensor:
+    """KL(a || αa + (1 - α)b) (DistiLLM; Ko et al., arXiv 2402.03898)."""
+    return kl(a, mixture(a, b, alpha))
+
+
+def top_k_kl(t: Tensor, s: Tensor, k: int) -> Tensor:
+    """KL(p || q) with both renormalised over the teacher's top k, so it is never negative."""
+    top = t.topk(min(k, t.shape[-1])).indices
+    return kl(t.gather(1, top), s.gather(1, top))
+
+
+def logit_difference_kl(t: Tensor, s: Tensor, leader: Tensor, k: int) -> Tensor:
+    """KL between the k(k - 1)/2 differences of each model's logits, at the leader's top k in descending order."""
+    top = leader.topk(min(k, t.shape[-1])).indices
+    a, b = torch.triu_indices(top.shape[1], top.shape[1], offset=1, device=t.device)  # every pair with a < b
+    t, s = t.gather(1, top), s.gather(1, top)
+    return kl(t[:, a] - t[:, b], s[:, a] - s[:, b])
+
+
+def bild(t: Tensor, s: Tensor, k: int) -> Tensor:
+    """Led once by the teacher and once by the student (BiLD; Li, Zhou and Song, arXiv 2406.13555)."""
+    return logit_difference_kl(t, s, t, k) + logit_difference_kl(t, s, s, k)
+
+
+def _spread(logits: Tensor) -> Tensor:
+    """σ, the standard deviation over the vocabulary, [N, 1]. The floor keeps equal logits from dividing by 0."""
+    centred = logits - logits.mean(-1, keepdim=True)
+    return (centred.square().sum(-1, keepdim=True) / (logits.shape[-1] - 1)).clamp(min=1e-12).sqrt()
+
+
+def _without(logits: Tensor, token: Tensor) -> Tensor:
+    """The logits of all tokens but one, [N, V - 1]."""
+    others = torch.arange(logits.shape[-1] - 1, device=logits.device)
+    return torch.where(others < token[:, None], logits[:, :-1], logits[:, 1:])
+
+
+def normkd(t: Tensor, s: Tensor, temperature: float) -> Tensor:
+    """Each model's temperature at each position is T times its own σ (NormKD; Chi et al., arXiv 2308.00520)."""
+    t_scale, s_scale = temperature * _spread(t), temperature * _spread(s)
+    return t_scale[:, 0] ** 2 * kl(t / t_scale, s / s_scale)
+
+
+def dkd(t: Tensor, s: Tensor, labels: Tensor, temperature: float, alpha: float, beta: float) -> Tensor:
+    """α KL on "the true token or not" + β KL among the others (Zhao et al., arXiv 2203.08679), at NormKD's scale."""
+    t_scale, s_scale = temperature * _spread(t), temperature * _spread(s)
+    t, s = t / t_scale, s / s_scale
+    t_others, s_others = _without(t, labels), _without(s, labels)
+    t_binary = torch.cat([t.gather(1, labels[:, None]), t_others.logsumexp(-1, keepdim=True)], 1)
+    s_binary = torch.cat([s.gather(1, labels[:, None]), s_others.logsumexp(-1, keepdim=True)], 1)
+    return t_scale[:, 0] ** 2 * (alpha * kl(t_binary, s_binary) + beta * kl(t_others, s_others))
+
+
+def nkd(t: Tensor, s: Tensor, temperature: float, gamma: float) -> Tensor:
+    """-p(g) log q(g) at the teacher's best token g + γ cross-entropy among the rest (Yang et al., arXiv 2303.13005).
+
+    The temperature softens the second term alone.
+    """
+    p_best, best = t.softmax(-1).max(-1)
+    p_others, s_others = (_without(t, best) / temperature).softmax(-1), _without(s, best) / temperature
+    return p_best * F.cross_entropy(s, best, reduction="none") - gamma * (p_others * s_others.log_softmax(-1)).sum(-1)
+
+
+def divergence(t: Tensor, s: Tensor, labels: Tensor, args: Args) -> Tensor:
+    """The loss that --loss names. To add one, write its function, and name it here and in `Loss`."""
+    temperature = args.kd_temperature or (3 if args.loss in ("topk_kl", "bild", "dkd", "nkd", "normkd") else 1)
+    soft_t, soft_s = (t, s) if temperature == 1 else (t / temperature, s / temperature)
+    match args.loss:
+        case "forward_kl":
+            return kl(soft_t, soft_s)
+        case "reverse_kl":
+            return kl(soft_s, soft_t)
+        case "jsd":
+            return jsd(soft_t, soft_s, args.beta)
+        case "tv":
+            return total_variation(soft_t, soft_s)
+        case "skew_kl":
+            return skew_kl(soft_t, soft_s, args.alpha)
+        case "skew_reverse_kl":
+            return skew_kl(soft_s, soft_t, args.alpha)
+        case "topk_kl":
+            return top_k_kl(soft_t, soft_s, args.loss_top_k or 1024)
+        case "bild":
+            return bild(soft_t, soft_s, args.loss_top_k or 8)
+        case "dkd":
+            return dkd(t, s, labels, temperature, args.dkd_alpha, args.dkd_beta)
+        case "nkd":
+            return nkd(t, s, temperature, args.nkd_gamma)
+        case "normkd":
+            return normkd(t, s, temperature)
+
+
+def objective(
+    s: Tensor, labels: Tensor, on_answer: Tensor, on_prompt: Tensor, t: Tensor | None = None, *, args: Args
+) -> dict[str, Tensor]:
+    """Each position's part of the loss. `on_answer` and `on_prompt`, [N], are its weights in the two means."""
+    loss = torch.zeros_like(on_answer)
+    if args.ratio < 1:
+        loss = loss + on_answer * (1 - args.ratio) * F.cross_entropy(s, labels, reduction="none")
+    if t is not None and args.ratio > 0:
+        loss = loss + on_answer * args.ratio * divergence(t, s, labels, args)
+    if t is not None and args.prompt_kl_weight > 0:
+        loss = loss + on_prompt * args.prompt_kl_weight * kl(t, s)
+    return {"loss": loss}
+
+
+# --- Sampling ---
+
+
+def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
+    """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
+    if args.repetition_penalty != 1:
+        seen, penalty = logits.gather(1, history), args.repetition_penalty
+        logits = logits.scatter(1, history, torch.where(seen > 0, seen / penalty, seen * penalty))
+    if args.temperature == 0:
+        return logits.argmax(-1)
+    if 0 < args.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(args.top_k).values[:, -1:], -math.inf)
+    probs = (logits / args.temperature).softmax(-1)
+    if args.top_p < 1:
+        ranked, order = probs.sort(dim=-1, descending=True, stable=True)
+        beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
+        probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
+    cdf = probs.cumsum(-1, dtype=torch.float64)
+    tokens = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True)[:, 0]
+    return tokens.clamp(max=logits.shape[-1] - 1)  # only reached by NaN, which the loss then reports
+
+
+def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
+    """An answer to each prompt, with its end token if it got there.
+
+    Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
+    """
+    device, limit = common.device(), args.max_new_tokens
+    draws = [np.random.default_rng([example.place, *key]).random(limit) for example in examples]
+    uniform = torch.tensor(np.array(draws), device=device)  # [B, limit]
+    stop_ids = torch.tensor(model.stop_ids, device=device)
+    answers = torch.full((len(examples), limit), -1, device=device)
+    rows = torch.arange(len(examples), device=device)  # the examples that are still in the decoder
+    running, tokens = torch.ones_like(rows, dtype=torch.bool), None
+    with model.decoder(examples, limit) as decoder:
+        for t in range(limit):
+            if len(rows) == 0:
+                break
+            logits = decoder.next_logits(tokens)
+            tokens = pick(logits, decoder.history, uniform[rows, t], args)
+            answers[rows, t] = tokens.where(running, -1)
+            running &= (tokens[:, None] != stop_ids).all(-1)
+            kept = decoder.drop_finished(running)
+            rows, running, tokens = rows[kept], running[kept], tokens[kept]
+    return [[token for token in answer if token >= 0] for answer in answers.tolist()]
+
+
+def teacher_answers(
+    teacher: common.Model, student: common.Model, train: common.Split, run: common.Run, args: Args
+) -> common.Split:
+    """SeqKD's training rows. They go through text, so the tokenizers may differ, and are generated only once."""
+    path, progress = run.out / "seqkd.jsonl", run.out / "seqkd.jsonl.partial"
+    # The rows written here are in standard form, so the flags that shaped them must not apply a second time.
+    plain = replace(args, template="auto", target="auto", labels=(), columns=(), train_limit=None)
+    if args.template == "chat":
+        plain.template = "chat"
+
+    def count_done() -> int:
+        with open(progress, "a+b") as file:
+            file.seek(0)
+            lengths = [len(line) for line in file if line.endswith(b"\n")]
+            file.truncate(sum(lengths))  # A kill may have cut the last line short.
+        return len(lengths)
+
+    if not common.on_rank_zero(path.exists):
+        common.say(f"The teacher answers {len(train):,} prompts, into {path}.")
+        teacher = copy.copy(teacher)
+        teacher.width = None  # It may need tokens that the student lacks, to end its turn.
+        encode = common.Encoder(teacher, plain, needs_answer=False)
+        for examples in train.shares(args.eval_batch_size, start=common.on_rank_zero(count_done)):
+            prompts = [replace(encode(e.row, False, Counter())[0], place=e.place) for e in examples]
+            rows = []
+            for example, answer in zip(examples, sample(teacher, prompts, (args.seed, 0), args), strict=True):
+                text = teacher.decode(answer)
+                row = {name: value for name, value in example.row.items() if name != "value"}
+                if "messages" in row:
+                    row["messages"] = [*row["messages"], {"role": "assistant", "content": text}]
+                else:
+                    row["output"] = text
+                rows.append((example.place, row | {"unfinished": answer[-1] not in teacher.stop_ids}))
+            rows = sorted((row for share in common.gather(rows) for row in share), key=lambda row: row[0])
+            if common.rank() == 0:
+                with open(progress, "a", encoding="utf-8") as file:
+                    file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for _, row in rows)
+        common.on_rank_zero(lambda: progress.rename(path))
+
+    def last_reply(row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
+        """A conversation's earlier replies are references, not the teacher's, so they carry no loss."""
+        return [e.with_answer(e.answer) for e in common.Encoder(student, plain)(row, training, notes) if e.answer]
+
+    return common.load_split("train", [str(path)], last_reply, plain, run.scratch)
+
+
+# --- Training ---
+
+
+def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
+    weights = list(weights)
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": args.weight_decay},
+        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=args.betas, fused=True)
+
+
+def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
+    """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
+    warmup = int(args.warmup) if args.warmup >= 1 else round(args.warmup * total_steps)
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - 1 - warmup) / (total_steps - warmup)
+    shares = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
+    }
+    floor = min(peak, 1e-7) if args.schedule in ("cosine", "noam") else 0.0
+    return floor + (peak - floor) * shares[args.schedule]
+
+
+def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
+    """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    scaler.unscale_(optimizer)
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+    return norm.item()
+
+
+def train_step(
+    student: common.Model,
+    teacher: common.Model,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    examples: Sequence[common.Example],
+    step: int,
+    lr: float,
+    args: Args,
+) -> common.Scores:
+    # One coin for the whole step and all ranks decides whose answers are used.
+    on_policy = np.random.default_rng([args.seed, step]).random() < args.on_policy
+    if on_policy:
+        answers = sample(student, examples, (args.seed, step), args)
+        examples = [example.with_answer(answer) for example, answer in zip(examples, answers, strict=True)]
+    batches = common.micro_batches(examples, args.micro_batch_size, whole_prompt=args.prompt_kl_weight > 0)
+    counts = common.sum_over_ranks(
+        {
+            "tokens": sum(batch.answer_tokens for batch in batches),
+            "prompt_tokens": sum(len(batch.labels) - batch.answer_tokens for batch in batches),
+            "unfinished": sum(not set(example.answer[-1:]) & set(student.stop_ids) for example in examples),
+            "rows": len(examples),
+        }
+    )
+
+    total, losses = 0.0, partial(objective, args=args)
+    for batch in student.accumulate(batches):
+        # Answers and prompts each have a mean of their own: (Σ answer + Σ prompt * tokens / prompt tokens) / tokens.
+        on_answer = batch.in_answer.float()
+        on_prompt = (1 - on_answer) * counts["tokens"] / max(1, counts["prompt_tokens"])
+        with torch.no_grad():
+            teacher_logits = [teacher(batch)] if args.needs_logits else []
+        student_logits = student(batch, dropout=True)
+        sums = common.chunked(losses, student_logits, batch.labels, on_answer, on_prompt, *teacher_logits)
+        loss = sums["loss"] / counts["tokens"]
+        scaler.scale(loss * common.world_size()).backward()  # The ranks' gradients are averaged; we want their sum.
+        total += loss.item()
+    grad_norm = update(optimizer, scaler, lr, args)
+
+    metrics = common.sum_over_ranks({"loss": total}) | {"lr": lr, "grad_norm": grad_norm, "on_policy": int(on_policy)}
+    return metrics | {"tokens": int(counts["tokens"]), "hit_limit": counts["unfinished"] / counts["rows"]}
+
+
+# --- Scoring ---
+
+
+def overlap(t: Tensor, s: Tensor, k: int) -> Tensor:
+    """The share of the teacher's top k tokens that are in the student's top k, from 0 to 100."""
+    theirs, ours = (logits.topk(min(k, t.shape[-1])).indices for logits in (t, s))
+    return 100 * (theirs[:, :, None] == ours[:, None, :]).any(-1).float().mean(-1)
+
+
+def _scoring_losses(s: Tensor, labels: Tensor, t: Tensor | None = None, *, args: Args) -> dict[str, Tensor]:
+    scores = {"loss": F.cross_entropy(s, labels, reduction="none")}
+    if t is not None:
+        scores["divergence"] = divergence(t, s, labels, args)
+        scores[f"overlap@{args.overlap_k}"] = overlap(t, s, args.overlap_k)
+    return scores
+
+
+@torch.no_grad()
+def evaluate(
+    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
+) -> tuple[common.Scores, list[common.Prediction]]:
+    """Cross-entropy, the divergence and the overlap on the references, and the scores of the student's answers."""
+    sums: Counter[str] = Counter()
+    predictions = []
+    for examples in split.shares(args.eval_batch_size):
+        for batch in common.micro_batches([e for e in examples if e.answer or e.learned], args.micro_batch_size):
+            teacher_logits = [teacher(batch)] if teacher else []
+            losses = common.chunked(partial(_scoring_losses, args=args), student(batch), batch.labels, *teacher_logits)
+            sums.update({name: value.item() for name, value in losses.items()} | {"tokens": batch.answer_tokens})
+        prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
+        for seed in (args.eval_seeds or [args.seed]) if generate else []:
+            answers = sample(student, prompts, (seed, 0), args)
+            predictions += [common.predict(e, a, student, seed) for e, a in zip(prompts, answers, strict=True)]
+    predictions = common.gather_predictions(predictions)
+    return {"count": len(split)} | common.token_means(sums) | common.mean_scores(predictions), predictions
+
+
+# --- The run ---
+
+
+def main(args: Args) -> None:
+    with common.Run("kd", args) as run:
+        student, teacher = common.Model(args.student, args), common.Model(args.teacher, args, trained=False)
+        must_compare = args.needs_logits or args.best_metric == "divergence"
+        comparable = must_compare or not common.tokenizer_difference(teacher, student)
+        if comparable:
+            common.pair_models(teacher, student)
+        generates = args.seqkd or args.on_policy > 0
+        uses_references = args.on_policy < 1 and not args.seqkd
+        encode = common.Encoder(student, args, needs_answer=uses_references, needs_prompt=generates)
+        data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
+        run.begin(data)
+
+        teacher.load()
+        train = teacher_answers(teacher, student, data.train, run, args) if args.seqkd and data.train else data.train
+        if train:
+            common.show_example(train[0].with_answer([]) if args.on_policy == 1 else train[0], student.tokenizer)
+        student.load()
+        optimizer = adamw(student.weights.values(), args)
+        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
+        score = partial(evaluate, student, teacher if comparable else None)
+
+        for step in run.steps(len(train), student.weights, [optimizer], scaler):
+            lr = learning_rate(args.lr, step, run.total_steps, args)
+            run.log(step, train_step(student, teacher, optimizer, scaler, train.step_share(step, args), step, lr, args))
+            if data.dev and run.eval_due(step):
+                generate = args.best_metric not in ("loss", "divergence")
+                run.report_dev(step, *score(data.dev, args, generate), args.best_metric, student.save)
+            run.checkpoint(step)
+        run.save_final(student.save)
+
+        if data.tests and run.best:
+            student.load(run.best)
+        for name, split in data.tests.items():
+            run.report_test(name, *score(split, args))
+        run.finish()
+
+
+if __name__ == "__main__":
+    common.launch(main, Args)
