@@ -58,6 +58,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 from transformers.activations import NewGELUActivation
+from transformers.integrations import hub_kernels
 from transformers.masking_utils import eager_mask
 from transformers.pytorch_utils import Conv1D
 
@@ -174,14 +175,19 @@ def _stop(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+_patient_group = None  # for waiting while a rank tokenises, downloads or saves
+
+
 def _join_ranks(**options: Any) -> None:
     if torch.cuda.is_available():
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
             raise Mistake(f"--nproc_per_node is over the {gpus} GPUs here. Lower it, or set CUDA_VISIBLE_DEVICES=''")
         torch.cuda.set_device(device())
-    # Python objects travel over gloo. The other ranks wait while rank 0 tokenises, which can take long.
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(hours=2), **options)
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"  # Python objects travel over gloo.
+    seconds = float(os.environ.get("PLAINKD_TIMEOUT_SECONDS", 600))  # A collective that takes longer has hung.
+    dist.init_process_group(backend, timeout=timedelta(seconds=seconds), **options)
+    global _patient_group
+    _patient_group = dist.new_group(backend="gloo", timeout=timedelta(hours=12))
 
 
 def rank() -> int:
@@ -226,7 +232,7 @@ def on_rank_zero(work: Callable[[], T]) -> T:
         except Mistake as mistake:
             result = [mistake]
     if world_size() > 1:
-        dist.broadcast_object_list(result)
+        dist.broadcast_object_list(result, group=_patient_group)
     if isinstance(result[0], Mistake):
         raise result[0]
     return result[0]
@@ -1187,9 +1193,16 @@ def _load_tokenizer(source: str, args: ModelArgs) -> tuple[Any, int]:
     return tokenizer, ids[0] if ids and not tokenizer.decode(ids, skip_special_tokens=True) else tokenizer.eos_token_id
 
 
+def _refuse_kernel(name: str, **_: Any) -> NoReturn:
+    raise FileNotFoundError(f"it would fetch and run {name} from the Hub; to allow that, add --trust-remote-code")
+
+
 def _load_pretrained(name: str, config: Any, dtype: torch.dtype, args: ModelArgs) -> Any:
     kind: Any = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    options: Row = {"dtype": dtype, "trust_remote_code": args.trust_remote_code}
+    if not args.trust_remote_code:  # Some layers fetch a kernel whatever `use_kernels` says, all through this function.
+        hub_kernels.get_kernel_hub = _refuse_kernel  # type: ignore[assignment]
+    options: Row = {"dtype": dtype, "trust_remote_code": args.trust_remote_code, "use_kernels": False}
+    options |= {"attn_implementation": None, "experts_implementation": None}  # A config may name a kernel for these.
     if getattr(config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # The default one ignores the cap.
     with _blame("can't load the weights", Exception):
@@ -1290,6 +1303,7 @@ class Model:
     def load(self, folder: Path | None = None) -> None:
         """Read the weights and distribute them. Given a `folder` that `save` wrote, read that one, only to score."""
         name, trained = (str(folder), False) if folder else (self.name, self.trained)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours keep changing.
         self._sharded = self.args.parallel == "fsdp"
         if self._sharded and not dist.is_initialized():
             _join_ranks(store=dist.HashStore(), rank=0, world_size=1)
@@ -1303,6 +1317,8 @@ class Model:
         self._try_graph = net.packed and device().type == "cuda"
         self._net, self._wrapped, self._all_weights = net, net, dict(net.named_parameters())
         self.weights = {key: weight for key, weight in self._all_weights.items() if weight.requires_grad}
+        if world_size() > 1:
+            dist.barrier(_patient_group)
         if trained and not self._sharded and world_size() > 1:
             self._wrapped = DistributedDataParallel(net, gradient_as_bucket_view=True)  # type: ignore[assignment]
             # DDP lays out its buckets anew after one pass. Spend it now, so that a resumed step sums in the same order.
@@ -1493,7 +1509,10 @@ def chunked(function: Callable[..., dict[str, Tensor]], learner: Logits, *fixed:
         others = [
             x.model._logits(x.model._project(x.hidden[chunk])) if isinstance(x, Logits) else x[chunk] for x in fixed
         ]
-        raw = model._project(hidden[chunk]).requires_grad_(learns)
+        raw = model._project(hidden[chunk])
+        if raw.dtype == torch.float16:  # The loss scale comes later, and until then small gradients would vanish.
+            raw = raw.float()
+        raw.requires_grad_(learns)
         values = function(model._logits(raw), *others)
         sums.update({name: value.detach().sum() for name, value in values.items()})
         if learns:
@@ -1508,7 +1527,7 @@ def chunked(function: Callable[..., dict[str, Tensor]], learner: Logits, *fixed:
 def _through_head(head: nn.Linear, hidden: Tensor, upstream: Tensor, gradients: dict[Tensor, Tensor]) -> Tensor:
     """A linear layer's backward pass, adding in place where autograd would make a new [V, D] for every chunk."""
     if head.weight in gradients and upstream.dtype == torch.float32:
-        gradients[head.weight].addmm_(upstream.T, hidden)
+        gradients[head.weight].addmm_(upstream.T, hidden.float())
     elif head.weight in gradients:
         gradients[head.weight] += upstream.T @ hidden.to(upstream.dtype)
     if head.bias in gradients:
