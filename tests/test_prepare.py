@@ -1,6 +1,8 @@
 """examples/prepare.py, on small model-written rows in each set's native layout."""
 
 import json
+import os
+import random
 import runpy
 import subprocess
 import sys
@@ -312,3 +314,58 @@ def test_only_overwrite_replaces_an_output_and_nothing_replaces_an_input(capsys)
     Path("link").symlink_to("in")
     assert _refusal("math23k link --out in --overwrite", capsys) == "in is an input; choose another --out"
     assert _refusal("math23k in --out . --overwrite", capsys) == ". is not a file; choose another --out"
+
+
+TWICE = '{"text": "a", "equation": "1", "text": "b"}'
+SAID_TWICE = "the key 'text' is given twice, as 'a' and 'b'; keep one"
+
+
+def test_a_key_with_two_values_is_refused_by_every_reader(tasks, capsys):
+    _put("in", f"{SUM}\n{TWICE}")
+    assert _refusal("math23k in --out new", capsys) == f"in, line 2: {SAID_TWICE}"
+    _put("in", f'[{{"unused": {TWICE}}}]')
+    assert _refusal("math23k in --out new", capsys) == f"in: {SAID_TWICE}"
+    _put("tasks/test_task.json", TWICE)
+    assert _refusal(SUPER_NI, capsys) == f"tasks/test_task.json: {SAID_TWICE}"
+    _put("in", TWICE.replace('"b"', '"a"'))  # One value twice leaves no doubt.
+    main(["math23k", "in", "--out", "new"])
+    assert _rows("new") == [{"source": "a", "target": "1"}]
+
+
+@pytest.mark.parametrize("depth", [600, 100_000])
+def test_deep_lists_are_never_taken_for_text(depth, capsys):
+    deep = "[" * depth + "]" * depth
+    for command, text in [
+        ("math23k", f'{{"text": {deep}, "equation": "1"}}'),
+        ("adgen", f'{{"title": "a", "feature": [["b", {deep}]], "desc": "c"}}'),
+        ("c3", deep),
+    ]:
+        _put("in", text)
+        message = _refusal(f"{command} in --out out", capsys)
+        assert message.startswith("in") and message.endswith(("[[[", "nested too deeply")) and len(message) < 150
+
+
+def test_a_standard_output_that_is_not_utf_8():
+    _put("in", SUM)
+    words = [sys.executable, SCRIPT, "math23k", "in", "--out", "名\x1b"]
+    done = subprocess.run(words, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, done.stdout) == (0, b"\\u540d\\x1b: 1 rows written, 0 dropped\n")
+    assert Path("名\x1b").read_bytes().decode() == SUM_ROW
+
+
+def test_damaged_bytes_give_rows_or_one_message(capsys):
+    rng = random.Random(0)
+    whole = b'{"query_id": 1, "query": "a", "doc": [{"sogou_id": 2, "title": "b", "label": 1}]}'
+    scraps = [b"", b"[", b"]", b"null", b"NaN", b"1e999", b"9" * 5000, b"\xff", b"\\ud800", b"\x1b", b"\n"]
+    damaged = [whole.replace(b"1}", scrap + b"}") for scrap in scraps]
+    for place in rng.sample(range(len(whole)), 15):
+        damaged.append(whole[:place] + rng.choice(scraps) + whole[place + 1 :])
+    for content in damaged:
+        Path("in").write_bytes(content)
+        try:
+            main(["sogou-log", "in", "--out", "out", "--overwrite"])
+        except SystemExit as stop:
+            message = capsys.readouterr().err
+            assert stop.code == 2 and message.startswith("error: in") and message[:-1].isprintable()
+        else:
+            assert json.loads(Path("out").read_bytes(), parse_constant=pytest.fail)["query_id"] == 1
