@@ -1,0 +1,7 @@
+"""Names for the plain types that every floor passes around."""
+
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Row = dict[str, Any]  # named fields, such as a line of a data file
+Scores = dict[str, float]

@@ -1,0 +1,20 @@
+"""Errors that are the user's to put right."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Mistake(Exception):
+    """Something for the user to put right. `launch` shows it once, with no traceback, and exits with status 2."""
+
+
+@contextmanager
+def blame(what: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Report a Mistake, or an error of the given kinds, as a Mistake about `what`."""
+    kinds = (Mistake, *kinds)
+    try:
+        yield
+    except kinds as error:
+        text = str(error).strip()
+        text = text.replace("the argument `trust_remote_code=True`", "--trust-remote-code")
+        raise Mistake(f"{what}: {text[:800]}") from None

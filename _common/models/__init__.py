@@ -1,0 +1,1 @@
+"""From stored weights to logits, and back. Nothing here knows of data files or run folders."""

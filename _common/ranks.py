@@ -1,0 +1,118 @@
+"""The processes that torchrun starts: joining them, passing values between them, and speaking with one voice."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from .aliases import Scores, T
+from .errors import Mistake
+
+_patient_group: Any = None
+
+
+def join_ranks(**options: Any) -> None:
+    backend = "gloo"
+    if torch.cuda.is_available():
+        gpus = torch.cuda.device_count()
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus:
+            raise Mistake(f"--nproc_per_node is over the {gpus} GPUs here. Lower it, or set CUDA_VISIBLE_DEVICES=''")
+        torch.cuda.set_device(device())
+        backend = "cpu:gloo,cuda:nccl"  # Python objects travel over gloo.
+    seconds = float(os.environ.get("PLAINKD_TIMEOUT_SECONDS", 600))  # A collective that takes longer has hung.
+    dist.init_process_group(backend, timeout=timedelta(seconds=seconds), **options)
+    global _patient_group
+    _patient_group = dist.new_group(backend="gloo", timeout=timedelta(hours=12))
+
+
+def patient_group() -> Any:
+    """The group in which to wait while a rank tokenises, downloads or saves, which may take hours."""
+    return _patient_group if dist.is_initialized() else None
+
+
+def wait_for_ranks() -> None:
+    if world_size() > 1:
+        dist.barrier(patient_group())
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def sum_over_ranks(sums: Mapping[str, Any]) -> Scores:
+    """Add up each named number over the ranks. A rank may lack a name, and a number may be a tensor."""
+    own = {name: value.item() if torch.is_tensor(value) else value for name, value in sums.items()}
+    totals: Scores = {}
+    for part in gather(own):
+        for name, value in part.items():
+            totals[name] = totals.get(name, 0) + value
+    return totals
+
+
+def token_means(sums: Mapping[str, Any]) -> Scores:
+    """Each sum over all ranks, divided by the one named "tokens". With no tokens there is nothing to report."""
+    totals = sum_over_ranks(sums)
+    tokens = totals.pop("tokens", 0)
+    if not tokens:
+        return {}
+    return {name: total / tokens for name, total in totals.items()}
+
+
+def on_rank_zero(work: Callable[[], T]) -> T:
+    """Do `work` on rank 0 while the others wait. Every rank gets its result, or its Mistake."""
+    result: list[Any] = [None]
+    if rank() == 0:
+        try:
+            result = [work()]
+        except Mistake as mistake:
+            result = [mistake]
+    if world_size() > 1:
+        dist.broadcast_object_list(result, group=patient_group())
+    if isinstance(result[0], Mistake):
+        raise result[0]
+    return result[0]
+
+
+def say(message: str) -> None:
+    if rank() == 0:
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    if rank() == 0:
+        tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+def stop(message: str, status: int) -> NoReturn:
+    """End the job with one error message, though every rank has met the error."""
+    if os.environ.get("LOCAL_RANK", "0") != "0":  # Rank 0 almost surely stops too, and torchrun then ends this one.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(10)
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    sys.exit(status)
