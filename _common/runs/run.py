@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,8 @@ class Run:
             if not getattr(importlib.util.find_spec(name), "origin", None):  # A folder of logs has that name too.
                 raise Mistake(f"--report-to {name} needs a package: pip install {name}")
 
+        _check_date(self.args.template_date)
+
         def claim() -> Row:
             with blame(f"--out {self.out}", OSError), ExitStack() as cleanup:
                 stored = self._claim(cleanup)
@@ -69,7 +72,27 @@ class Run:
                 return stored
 
         self._stored = on_rank_zero(claim)
+        self._settle(on_rank_zero(lambda: date.today().isoformat()))
         return self
+
+    def _settle(self, today: str) -> None:
+        """Fill in the flags whose default is the run's own, for the length of the `with` block."""
+        args = self.args
+        own = _own_flags(self._stored)
+        settled = {
+            "row_format": own.get("row_format") or args.row_format or FORMAT_VERSION,
+            "template_date": own.get("template_date") or args.template_date or today,
+        }
+        if self._stored.get("format_version") == 1:
+            if args.micro_batch_tokens is None:
+                settled["micro_batch_tokens"] = 0
+            if not (self.out / "results.json").exists():
+                say(f"{self.out} is of format 1 and reads its rows as it began to. A new run would read them better.")
+        for name, value in settled.items():
+            self._cleanup.callback(setattr, args, name, getattr(args, name))
+            setattr(args, name, value)
+        self._flags["row_format"] = args.row_format
+        self._config["date"] = args.template_date
 
     def __exit__(self, *error: Any) -> None:
         self._cleanup.__exit__(*error)
@@ -92,7 +115,10 @@ class Run:
             stored = {}
         elif stored["script"] != self._config["script"]:
             raise Mistake(f"it is a run of {stored['script']}.py; choose another")
-        before, now = self._defaults | stored.get("flags", self._flags), self._flags
+        before, now = self._defaults | stored.get("flags", self._flags), dict(self._flags)
+        for name, value in _own_flags(stored).items():
+            now[name] = now[name] or value
+            before[name] = value or now[name]
         if changed := [f"{option(n)} was {before[n]}, now {now[n]}" for n in self._binding if before[n] != now[n]]:
             raise Mistake(f"{'; '.join(changed)}. Resume with the same command, or start anew in another folder")
         cleanup.callback(self._tidy)
@@ -305,6 +331,21 @@ class Run:
             best = {"dev": read_stored(self.best / "scores.json")["scores"]} if self.best else {}
             write_json(self.out / "results.json", best | self._results)
         say(f"Done. The model is in {self.best or self.out / 'final'}, the scores in {self.out / 'results.json'}.")
+
+
+def _own_flags(stored: Row) -> Row:
+    """What a stored run settled when it began. Format 1 kept no date."""
+    if not stored:
+        return {}
+    row_format = stored["flags"].get("row_format") or stored["format_version"]
+    return {"row_format": row_format, "template_date": stored.get("date", "")}
+
+
+def _check_date(text: str) -> None:
+    with suppress(ValueError):
+        if not text or date.fromisoformat(text).isoformat() == text:
+            return
+    raise Mistake(f"--template-date {text}: write a day as YYYY-MM-DD, such as 2025-01-31")
 
 
 def _summary(scores: Scores) -> str:
