@@ -25,6 +25,7 @@ from scipy import stats
 import common
 import promptkd
 import rank_ft
+from _common.flags import declared_flags
 from examples import report
 from examples._report.runs import FORMAT_VERSION
 
@@ -279,14 +280,14 @@ def test_a_stored_unfinished_run_of_format_1_is_drawn_but_not_scored(made, shown
 
 @pytest.mark.parametrize("script", ["promptkd", "kd", "sft", "seq2seq_ft", "rank_ft"])
 def test_it_knows_the_scripts_free_flags_and_format(script, made, shown):
-    declared = common._flags(importlib.import_module(script).Args)
+    declared = declared_flags(importlib.import_module(script).Args)
     free = {name for name, about in declared.items() if about["free"]}
     ignored = free | {"row_format", "template_date", "micro_batch_tokens", "check", "gpus", "gpu_memory", "baselines"}
     runs = [made("kd-seed0", [[1]]), made("kd-seed1", [[1]], seed=1)]
     change_flags(runs[1], dict.fromkeys(ignored, "other") | {"test": []})
     assert list(table(shown(*runs, "--format", "csv"))) == ["kd"]
     assert not (declared.keys() - ignored - {"seed"}) & report.methods._IGNORED_FLAGS
-    assert FORMAT_VERSION >= common.FORMAT_VERSION
+    assert FORMAT_VERSION == common.FORMAT_VERSION
 
 
 def change_flags(folder, flags):
