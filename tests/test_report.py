@@ -283,6 +283,7 @@ def test_it_knows_the_scripts_free_flags_and_format(script, made, shown):
     declared = declared_flags(importlib.import_module(script).Args)
     free = {name for name, about in declared.items() if about["free"]}
     ignored = free | {"row_format", "template_date", "micro_batch_tokens", "check", "gpus", "gpu_memory", "baselines"}
+    assert not ignored - report.methods._IGNORED_FLAGS, "add these to examples/_report/methods.py"
     runs = [made("kd-seed0", [[1]]), made("kd-seed1", [[1]], seed=1)]
     change_flags(runs[1], dict.fromkeys(ignored, "other") | {"test": []})
     assert list(table(shown(*runs, "--format", "csv"))) == ["kd"]
