@@ -66,3 +66,32 @@ def test_response_split_and_groups(tiny):
     means = common.mean_scores(predictions)
     assert [means[f"accuracy{group}"] for group in ("", "/category/x", "/category/y")] == [50, 100, 0]
     assert means["length"] == 4
+
+
+@pytest.mark.parametrize(
+    ("prediction", "reference", "matches", "in_papers"),
+    [
+        ("314", "3.14", False, True),
+        ("-5", "5", False, True),
+        ("-$5", "$5", False, True),
+        (".5", "5", False, True),
+        ("1/2", "12", False, True),
+        ("1,5", "15", False, True),
+        ("<", ">", False, True),
+        ("−5", "-5", True, False),
+        ("It is  3.14.", "it is 3.14", True, True),
+        ("$1,000", "1000", True, True),
+        ("Covid-19!", "covid19", True, True),
+        ("- 5", "5", True, True),
+    ],
+)
+def test_exact_match_keeps_what_a_number_needs(prediction, reference, matches, in_papers):
+    assert common.score_text(prediction, [reference])["exact_match"] == 100 * matches
+    assert common.score_text(prediction, [reference], paper=True)["exact_match"] == 100 * in_papers
+
+
+@pytest.mark.parametrize("paper", [False, True])
+def test_predictions_follow_paper_scoring(tiny, paper):
+    model = common.Model(tiny(spell={}), common.Args(paper_scoring=paper))
+    example = common.Example([3], [], references=["3.14"])
+    assert common.predict(example, model.tokenizer.encode("314"), model, 0).scores["exact_match"] == 100 * paper

@@ -5,7 +5,9 @@ from __future__ import annotations
 import csv
 import glob
 import gzip
+import hashlib
 import json
+import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -17,7 +19,8 @@ from typing import Any, TextIO
 import datasets
 
 from ..aliases import Row
-from ..args import DataArgs
+from ..args import Args, DataArgs
+from ..disk import sha256
 from ..errors import Mistake, blame
 from ..fields import template_fields
 from .layouts import ANSWER_FIELDS
@@ -41,6 +44,56 @@ def find_files(source: str) -> list[str]:
     if Path(source).exists() or source.lower().endswith(_SUFFIXES) or not re.fullmatch(r"\w[\w:.-]*/?[\w:.-]*", source):
         raise Mistake(f"{source}: no such data file. Give a path to files ending in {', '.join(_SUFFIXES)}")
     return [source]
+
+
+def all_files(sources: Iterable[str]) -> list[str]:
+    return list(chain.from_iterable(map(find_files, sources)))
+
+
+def name_tests(args: DataArgs) -> dict[str, str]:
+    """Each file of --test under its name in the results: its stem, or where that is taken, its folder and stem."""
+    files = list(dict.fromkeys(all_files(args.test)))
+    paths = [os.path.abspath(file) for file in files]
+    stems = [Path(re.sub(r"(?i)\.(jsonl?|[ct]sv|parquet)(\.gz)?$", "", path)) for path in paths]
+    taken = [stem.name for stem in stems]
+    if args.dev and os.path.abspath(args.dev) not in paths:
+        taken.append("dev")
+
+    names = []
+    for stem in stems:
+        if taken.count(stem.name) > 1:
+            names.append(f"{stem.parent.name}_{stem.name}")
+        else:
+            names.append(stem.name)
+    if len(set(names)) < len(names):
+        raise Mistake(f"--test: two files would share a name in the results, among {names}; rename one")
+    return dict(zip(names, files, strict=True))
+
+
+def fingerprint_files(sources: Iterable[str]) -> str | None:
+    """A hash of the files' bytes and kinds, wherever they lie. None if a source is a Hub name."""
+    digest = hashlib.sha256()
+    for file in all_files(sources):
+        if not Path(file).is_file():
+            return None
+        kind = [suffix for suffix in _SUFFIXES if file.lower().endswith(suffix)]
+        with blame(file, OSError):
+            digest.update(f"{kind} {sha256(file)}".encode())
+    return digest.hexdigest()
+
+
+def fingerprint_sources(args: Args) -> str | None:
+    """A hash of the bytes and result names of --train, --dev and --test. None if any is a Hub name."""
+    hashes = {}
+    if args.steps != 0:  # Scoring alone reads no --train.
+        hashes["--train"] = fingerprint_files(args.train)
+    if args.dev:
+        hashes["--dev"] = fingerprint_files([args.dev])
+    for name, file in name_tests(args).items():
+        hashes[f"--test {name}"] = fingerprint_files([file])
+    if None in hashes.values():
+        return None
+    return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()
 
 
 def _lines(file: TextIO) -> Iterator[str]:

@@ -6,7 +6,6 @@ import hashlib
 import json
 import math
 import os
-import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -26,7 +25,7 @@ from ..errors import Mistake, blame
 from ..ranks import gather, on_rank_zero, rank, say, world_size
 from .encoding import Encode
 from .examples import Example
-from .files import find_files, read_rows
+from .files import find_files, name_tests, read_rows
 
 
 @dataclass
@@ -77,14 +76,19 @@ def load_split(name: str, sources: Sequence[str], encode: Encode, args: DataArgs
         digest, notes, kept = hashlib.sha256(), Counter[str](), 0
         features = datasets.Features({"example": datasets.Value("large_string"), "key": datasets.Value("int64")})
         with ArrowWriter(path=path, features=features, writer_batch_size=1000) as writer:
-            for where, row in islice(read(), count or None):
+            for index, (where, row) in enumerate(islice(read(), count or None)):
                 with blame(where):
                     examples = encode(row, name == "train", notes)
                 for example in examples:
                     prompt = example.row if example.text else [example.row, example.prompt]  # Templates may date it.
                     digest.update(json.dumps([prompt, example.references, example.answer]).encode())
                     key = example.row.get("query") or example.text or str(example.answer)
-                    writer.write({"example": json.dumps(vars(example)), "key": zlib.crc32(key.encode())})
+                    writer.write(
+                        {
+                            "example": json.dumps(vars(example) | {"index": index}, default=str),
+                            "key": zlib.crc32(key.encode()),
+                        }
+                    )
                     kept += 1
             writer.finalize()
         counts = ", ".join([f"{kept:,} kept", *(f"{number:,} {note}" for note, number in notes.items())])
@@ -123,14 +127,7 @@ class Data(NamedTuple):
 def load_data(args: Args, encode: Encode, scratch: Path, sample: str) -> Data:
     """Every split that the flags name. `sample` is the bundled file that stands in for --train."""
     load = partial(load_split, encode=encode, args=args, scratch=scratch)
-    files = list(dict.fromkeys(chain.from_iterable(map(find_files, args.test))))
-    stems = [re.sub(r"\.(jsonl?|[ct]sv|parquet)(\.gz)?$", "", os.path.abspath(file), flags=re.I) for file in files]
-    names = [Path(stem).name for stem in stems]
-    taken = names + ["dev"] * bool(args.dev and os.path.abspath(args.dev) not in map(os.path.abspath, files))
-    names = [f"{Path(s).parent.name}_{n}" if taken.count(n) > 1 else n for s, n in zip(stems, names, strict=True)]
-    if len(set(names)) < len(names):
-        raise Mistake(f"--test: two files would share a name in the results, among {names}; rename one")
-    tests = {name: load("test", [file]) for name, file in zip(names, files, strict=True)}
+    tests = {name: load("test", [file]) for name, file in name_tests(args).items()}
     dev = load("dev", [args.dev]) if args.dev else None
     if args.steps == 0:
         nothing = Split(datasets.Dataset.from_dict({}), np.arange(0), "")
