@@ -7,7 +7,6 @@ from typing import Literal
 from .errors import Mistake, blame
 from .fields import template_fields
 from .flags import flag
-from .ranks import device
 
 
 @dataclass(kw_only=True)
@@ -56,16 +55,6 @@ class _Untouched(int):
     """A default that can be told from the same number given by the user."""
 
 
-@dataclass(frozen=True)
-class TokenBudget:
-    """The size of a micro-batch in tokens, where a plain number would count rows."""
-
-    tokens: int
-
-
-_DEFAULT_TOKENS = {"cpu": 2048, "cuda": 16384}  # A CPU gains nothing from more; a GPU needs them to be kept busy.
-
-
 @dataclass(kw_only=True)
 class RunArgs:
     _heading = "the run"
@@ -77,7 +66,7 @@ class RunArgs:
     micro_batch_tokens: int | None = flag(
         None,
         "tokens per forward pass on one rank; never changes the result. 0 goes by --micro-batch-size "
-        "(default: 16384 on a GPU and 2048 on a CPU, but 0 if --micro-batch-size is given)",
+        "(default: 2048 on a CPU, what fits up to 16384 on a GPU, and 0 if --micro-batch-size is given)",
         free=True,
     )
     micro_batch_size: int = flag(_Untouched(8), "examples per forward pass, in place of tokens", low=1, free=True)
@@ -93,13 +82,10 @@ class RunArgs:
     gpu_memory: float = flag(80.0, "for --check: GiB on each of them", low=1e-3, free=True)
 
     @property
-    def micro_batch(self) -> int | TokenBudget:
-        """What one forward pass may hold: a number of rows, or of tokens."""
-        if self.micro_batch_tokens:
-            return TokenBudget(self.micro_batch_tokens)
-        if self.micro_batch_tokens is None and isinstance(self.micro_batch_size, _Untouched):
-            return TokenBudget(_DEFAULT_TOKENS[device().type])
-        return self.micro_batch_size
+    def batches_by_tokens(self) -> bool:
+        if self.micro_batch_tokens is None:
+            return isinstance(self.micro_batch_size, _Untouched)
+        return self.micro_batch_tokens > 0
 
 
 @dataclass(kw_only=True)

@@ -3,9 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 
 class Mistake(Exception):
     """Something for the user to put right. `launch` shows it once, with no traceback, and exits with status 2."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch has no class for it."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
 
 
 @contextmanager

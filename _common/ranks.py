@@ -56,6 +56,14 @@ def device() -> torch.device:
     return torch.device("cpu")
 
 
+def to_device(numbers: Any, dtype: torch.dtype = torch.long) -> torch.Tensor:
+    """A list or an array as a tensor on the device. The host doesn't wait for the GPU's earlier work to send it."""
+    tensor = torch.as_tensor(numbers, dtype=dtype)
+    if device().type == "cuda":
+        return tensor.pin_memory().to(device(), non_blocking=True)
+    return tensor
+
+
 def gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
     values = [value] * world_size()

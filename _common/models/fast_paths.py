@@ -1,0 +1,269 @@
+"""The probes. A fast path is taken only if, on this device, it agrees with the model's own forward pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..data.batches import Batch
+from ..data.examples import Example
+from ..errors import Mistake, is_out_of_memory
+from ..ranks import device, say, to_device
+from .attention import PackedRows
+from .cache import Cache
+from .chunks import leaves
+from .decoding import Decoder, OwnCacheDecoder, SlotDecoder
+from .graphs import GraphDecoder, Graphs
+from .head import Head
+from .network import Network, Paths, layers
+
+# Their lengths differ, and two begin alike, to try sharing too.
+_PROBES = [Example([5, 3, 6], [4, 7, 5, 3, 6]), Example([5], [6, 3, 4, 7, 7]), Example([7, 4], [3, 5, 6, 6, 4])]
+_STEPS = 5
+
+
+# --- Comparing ---
+
+
+def _compare(found: Tensor, expected: Tensor, dtype: torch.dtype, what: str = "logits", slack: int = 1) -> None:
+    """Raise an error unless two tensors with a row for each position agree within rounding."""
+    errors = (found.float() - expected.float()).norm(dim=-1)
+    tolerance = 1e-3
+    if dtype.itemsize == 2 and errors.isfinite().all():
+        tolerance = 0.05
+        errors = errors.sort().values[: max(1, len(errors) - 2)]  # Rounding can send a token to another expert.
+    error = errors.norm() / expected.float().norm()
+    if not error < tolerance * slack:
+        raise ValueError(f"its {what} differ from the model's own by {error:.1%}")
+
+
+def _objection(attempt: Callable[[], Any]) -> str | None:
+    """Why an attempt fails, or None if it doesn't."""
+    try:
+        attempt()
+    except Exception as error:  # A model can refuse a path in any way at all.
+        if is_out_of_memory(error):
+            raise
+        text = str(error).strip().partition("\n")[0][:200]
+        return text if type(error) in (ValueError, NotImplementedError) else f"{type(error).__name__}: {text}"
+    return None
+
+
+def _works(name: str, path: str, attempt: Callable[[], Any]) -> bool:
+    objection = _objection(attempt)
+    if objection is not None:
+        say(f"{name} runs without {path} ({objection}): same results, but slower.")
+    return objection is None
+
+
+def _logits(net: Network, paths: Paths, examples: list[Example] = _PROBES) -> Tensor:
+    net.take(paths)
+    return Head(net)(net(Batch(examples)).hidden)
+
+
+def _own_logits(net: Network) -> Tensor:
+    """The model's own forward pass, a row at a time."""
+    return torch.cat([_logits(net, Paths(), [example]) for example in _PROBES])
+
+
+def _has_flash(net: Network) -> bool:
+    return device().type == "cuda" and net.dtype.itemsize == 2 and torch.cuda.get_device_capability() >= (8, 0)
+
+
+# --- Training and scoring ---
+
+
+@torch.no_grad()
+def choose_paths(net: Network, name: str) -> Paths:
+    _check_model(net)
+    expected = _own_logits(net)
+    own_gradient = cache(partial(_gradient, net, partial(_own_logits, net)))
+
+    def check_packing(paths: Paths) -> None:
+        _check_layers(net)
+        _compare(_logits(net, paths), expected, net.dtype)
+        gradient = _gradient(net, partial(_logits, net, paths))
+        _compare(gradient, own_gradient(), net.dtype, "gradients", slack=5)
+        if paths.flash:
+            _check_flash_window(net.dtype)
+
+    paths = Paths()
+    if _works(name, "a chunked output head", partial(_check_head, net, expected)):
+        paths = replace(paths, head=True)
+    if not net.seq2seq and _works(name, "packed rows", partial(check_packing, replace(paths, packed=True))):
+        paths = replace(paths, packed=True)
+    if paths.packed and _has_flash(net):
+        paths = replace(paths, flash=_works(name, "flash attention", partial(check_packing, replace(paths, flash=True))))
+    return paths
+
+
+def _check_model(net: Network) -> None:
+    """Refuse a model that no path can serve."""
+    first = _PROBES[0]
+    found = []
+    objection = _objection(lambda: found.append(_logits(net, Paths(), [first])))
+    if objection is not None:
+        advice = "" if net.dtype == torch.float32 else "; try --dtype fp32"
+        raise Mistake(f"its own forward pass fails in {net.dtype} ({objection}){advice}")
+    if not found[0].isfinite().all():
+        raise Mistake(f"its logits are not finite in {net.dtype}; try --dtype bf16 or fp32")
+    changed = _logits(net, Paths(), [first.with_answer([3] * _STEPS)])
+    if _objection(partial(_compare, changed[:1], found[0][:1], net.dtype)):
+        raise Mistake("it looks ahead at later tokens, so it is not a causal language model")
+
+
+def _check_head(net: Network, expected: Tensor) -> None:
+    layer = net.hf.get_output_embeddings()
+    if type(layer) is not nn.Linear:
+        raise NotImplementedError("its head is no plain linear layer")
+    _compare(_logits(net, Paths(head=True)), expected, net.dtype)
+
+    ramp = torch.linspace(-50, 50, expected.shape[-1], device=device())  # Large logits show a cap that small ones hide.
+    with layer.register_forward_hook(lambda _, __, out: ramp.expand_as(out).clone()):
+        adjusted = _logits(net, Paths(), _PROBES[:1])[:1]
+    _compare(Head(net).adjust(ramp[None]), adjusted, net.dtype)
+
+
+def _check_layers(net: Network) -> None:
+    """Some layers see across packed rows in ways that a few tokens might not show."""
+    kinds = set(getattr(net.hf.config.get_text_config(), "layer_types", None) or ())
+    unusual = kinds - {"full_attention", "sliding_attention"}
+    if unusual:
+        raise NotImplementedError(f"it has layers of {', '.join(sorted(unusual))}")
+    if not net.hf.is_backend_compatible() or net.own_attention == "plainkd_prefix":
+        raise NotImplementedError("it computes attention in a way of its own")
+
+
+@torch.enable_grad()
+def _gradient(net: Network, logits: Callable[[], Tensor]) -> Tensor:
+    """The gradient of the probes' likelihood with respect to their tokens' embeddings, which crosses every layer."""
+    embeddings = net.hf.get_input_embeddings()
+    nudges = torch.zeros(8, embeddings.weight.shape[1], device=device(), requires_grad=True)
+
+    def nudge(_: nn.Module, ids: tuple[Tensor], embedded: Tensor) -> Tensor:
+        return embedded + nudges[ids[0]].to(embedded.dtype)
+
+    with embeddings.register_forward_hook(nudge):
+        likelihood = logits().log_softmax(-1).gather(1, Batch(_PROBES).labels[:, None])
+    (gradient,) = torch.autograd.grad(likelihood.sum() / 64, nudges)  # Small enough not to overflow in fp16.
+    return gradient.view(1, -1)
+
+
+def _check_flash_window(dtype: torch.dtype) -> None:
+    """A model's own window is far longer than the probes, so the kernel is tried with a short one."""
+    rows = [example.prompt + example.answer for example in _PROBES]
+    numbers = torch.randn(3, 1, 2, sum(map(len, rows)), 32, generator=torch.Generator().manual_seed(0))
+    q, k, v = numbers.to(device(), dtype)
+    results = []
+    for use_flash in (True, False):
+        layout = PackedRows(rows, share=False, use_flash=use_flash)
+        results.append(layout.attend(nn.Identity(), q, k, v, {"sliding_window": 2}).flatten(0, 2))
+    _compare(results[0], results[1], dtype, "windows")
+
+
+def unused_weights(net: Network) -> list[str]:
+    """The trained weights that text never reaches, such as a vision tower's. An expert may only have been idle."""
+    with torch.enable_grad():
+        reached = leaves(_logits(net, Paths()))
+    unused = []
+    for key, weight in net.named_parameters():
+        if weight.requires_grad and weight not in reached and "experts." not in key:
+            unused.append(key)
+    return unused
+
+
+@contextmanager
+def streamed(net: Network) -> Iterator[None]:
+    """Let a network that is in main memory run on the device, which then holds only a layer of it at a time."""
+
+    def visit(block: nn.Module, *inputs: Any, **options: Any) -> Any:
+        with _on_device(list(block.modules())):
+            return type(block).forward(block, *inputs, **options)
+
+    blocks = layers(net.hf)
+    in_blocks = {module for block in blocks for module in block.modules()}
+    with ExitStack() as undo:
+        undo.enter_context(_on_device([module for module in net.modules() if module not in in_blocks]))
+        for block in set(blocks):
+            block.forward = partial(checkpoint, partial(visit, block), use_reentrant=False)
+            undo.callback(delattr, block, "forward")
+        yield
+
+
+@contextmanager
+def _on_device(modules: list[nn.Module]) -> Iterator[None]:
+    tables: list[Any] = [table for module in modules for table in (module._parameters, module._buffers)]
+    originals = [dict(table) for table in tables]
+    try:
+        with torch.enable_grad():
+            for table in tables:
+                table.update({key: tensor.to(device()) for key, tensor in table.items() if tensor is not None})
+        yield
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            table.update(original)
+
+
+# --- Decoding ---
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The way in which a model decodes."""
+
+    kind: type[Decoder]
+    flash: bool = False  # over the cache
+
+
+@torch.no_grad()
+def choose_decoding(net: Network, name: str) -> Decoding:
+    """The fastest way that works. `net` is the copy that will decode, and is left on the paths that this way needs."""
+    paths = net.paths
+    net.autocasts = False
+    if _objection(partial(_own_logits, net)):  # Its code mixes the weights with tensors of another type.
+        net.autocasts = True
+    expected = _own_logits(net).view(len(_PROBES), _STEPS, -1)
+
+    def check(way: Decoding) -> None:
+        net.take(paths if issubclass(way.kind, SlotDecoder) else Paths(head=paths.head))
+        _check_decoder(net, way, expected)
+
+    if paths.packed and _works(name, "a cache of fixed size", partial(check, Decoding(SlotDecoder))):
+        way = Decoding(SlotDecoder)
+        if paths.flash and _works(name, "flash attention in decoding", partial(check, replace(way, flash=True))):
+            way = replace(way, flash=True)
+        if device().type == "cuda" and _works(name, "a CUDA graph", partial(check, replace(way, kind=GraphDecoder))):
+            way = replace(way, kind=GraphDecoder)
+        return way
+    if _works(name, "a decoding cache", partial(check, Decoding(OwnCacheDecoder))):
+        return Decoding(OwnCacheDecoder)
+    net.take(paths)
+    return Decoding(Decoder)
+
+
+def _check_decoder(net: Network, way: Decoding, expected: Tensor) -> None:
+    """Decode the probes' answers, and half way drop a row and swap the others."""
+    cache = Cache(len(_PROBES), len(net.soft_prompt()[1]) + 3 + _STEPS, way.flash)
+    if way.kind is GraphDecoder:
+        decoder: Decoder = GraphDecoder(net, _PROBES, _STEPS, None, Graphs(net, cache))
+    elif way.kind is SlotDecoder:
+        decoder = SlotDecoder(net, _PROBES, _STEPS, None, cache)
+    else:
+        decoder = way.kind(net, _PROBES, _STEPS, None)
+
+    answers = to_device([example.answer for example in _PROBES])
+    rows = to_device([0, 1, 2])
+    found = [decoder.next_logits(None)]
+    wanted = [expected[:, 0]]
+    for step in range(1, _STEPS):
+        if step == 3:
+            rows = to_device([2, 0])
+            decoder.keep(rows)
+        found.append(decoder.next_logits(answers[rows, step - 1]))
+        wanted.append(expected[rows, step])
+    _compare(torch.cat(found), torch.cat(wanted), net.dtype)

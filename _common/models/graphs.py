@@ -1,0 +1,151 @@
+"""Decoding on a GPU, where launching a step's kernels takes longer than running them: record once, then replay."""
+
+import operator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.examples import Example
+from ..errors import is_out_of_memory
+from ..ranks import device, say
+from .cache import Cache
+from .decoding import SlotDecoder
+from .network import Network
+
+
+@contextmanager
+def _no_waiting() -> Iterator[None]:
+    """Raise an error at anything that makes the host wait for the GPU."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@cache
+def _recording_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+class _Recording:
+    """A function of some rows, as CUDA graphs for 8, 16, 32, ... rows. Spare rows hold what earlier calls left."""
+
+    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], most_rows: int) -> None:
+        self._inputs = [given.new_zeros(most_rows, *given.shape[1:]) for given in inputs]
+        self._fill(inputs)
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+        counts = {most_rows, *(2**power for power in range(3, most_rows.bit_length()))}
+        for rows in sorted(counts, reverse=True):  # The smaller ones then fit in the memory of the largest.
+            self._record(partial(function, *[fixed[:rows] for fixed in self._inputs]), rows)
+
+    def _record(self, run: Callable[[], Tensor], rows: int) -> None:
+        # A recording that fails can break torch's generator and allocator, so find out first whether it would.
+        with _no_waiting():
+            run()
+        # torch.cuda.graph would empty the allocator's cache, which training must then ask of the driver again.
+        graph = torch.cuda.CUDAGraph()
+        stream = _recording_stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                self._graphs[rows] = graph, run()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+
+    def _fill(self, inputs: Sequence[Tensor]) -> None:
+        for fixed, given in zip(self._inputs, inputs, strict=True):
+            fixed[: len(given)].copy_(given)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        self._fill(inputs)
+        rows = len(inputs[0])
+        graph, output = self._graphs[min(count for count in self._graphs if count >= rows)]
+        graph.replay()
+        return output[:rows].clone()  # The next replay overwrites it.
+
+
+class Graphs:
+    """A cache, and the recordings that read it. They serve any number of decoders, one after another."""
+
+    def __init__(self, net: Network, cache: Cache) -> None:
+        self.cache = cache
+        self._net = net
+        self._steps: dict[int, _Recording] = {}
+        self._pick: _Recording | None = None
+        self._pick_key: Any = None
+
+    def step(self, tokens: Tensor, length: int) -> Tensor:
+        """`Cache.step`. Flash attention finds each row's length for itself; a mask is recorded for 256, 512, ..."""
+        masked = max(256, 1 << (length - 1).bit_length())
+        length = self.cache.positions if self.cache.use_flash else min(masked, self.cache.positions)
+        if length not in self._steps:
+            step = partial(self.cache.step, self._net, length=length)
+            self._steps[length] = _Recording(step, [tokens], self.cache.rows)
+        return self._steps[length](tokens)
+
+    def pick(self, pick: Callable[..., Tensor], inputs: list[Tensor], rest: tuple, picked: Tensor) -> _Recording | None:
+        """A recording of a script's `pick`, if there can be one that gives what it has just `picked`."""
+
+        def without_history(logits: Tensor, uniform: Tensor) -> Tensor:
+            return pick(logits, None, uniform, *rest)  # The history grows, so a graph can't hold it.
+
+        if any(map(torch.is_tensor, rest)):
+            return None
+        key = (pick, repr(rest), [given.shape[1:] for given in inputs])
+        try:
+            with torch.random.fork_rng([device()]):
+                if key != self._pick_key:
+                    self._pick_key, self._pick = key, None
+                    self._pick = _Recording(without_history, inputs, self.cache.rows)
+                if self._pick and not torch.equal(self._pick(*inputs), picked):
+                    raise ValueError("its recording picks other tokens")
+        except Exception as error:  # A script's own code can fail in any way at all.
+            if is_out_of_memory(error):
+                raise
+            self._pick = None
+            _say_once("it reads the history" if "NoneType" in str(error) else str(error).partition("\n")[0])
+        return self._pick
+
+
+@cache
+def _say_once(reason: str) -> None:
+    say(f"Tokens are picked without a CUDA graph ({reason}): same results, but slower.")
+
+
+class GraphDecoder(SlotDecoder):
+    def __init__(self, net: Network, examples: Sequence[Example], steps: int, width: int | None, graphs: Graphs):
+        super().__init__(net, examples, steps, width, graphs.cache)
+        self._graphs = graphs
+        self._pick: _Recording | None = None
+        self._recorded: tuple = ()  # the function, and the arguments that the recording holds fixed
+
+    def _logits_after(self, tokens: Tensor) -> Tensor:
+        return self._graphs.step(tokens, self._length)
+
+    def call(self, pick: Callable[..., Tensor], logits: Tensor, history: Tensor, uniform: Tensor, *rest: Any) -> Tensor:
+        fixed = (pick, *rest)
+        unchanged = len(fixed) == len(self._recorded) and all(map(operator.is_, fixed, self._recorded))
+        if self._pick and unchanged:
+            return self._pick(logits, uniform)
+        tokens = pick(logits, history, uniform, *rest)
+        if not self._recorded:
+            self._recorded = fixed
+            self._pick = self._graphs.pick(pick, [logits, uniform], rest, tokens)
+        return tokens
+
+    def _keep(self, rows: Tensor, order: list[int]) -> None:
+        super()._keep(rows, order)
+        if self._cache is not self._graphs.cache:  # It has grown, as beams make it.
+            self._graphs = Graphs(self._net, self._cache)
+            self._pick, self._recorded = None, ()
