@@ -14,6 +14,8 @@ import promptkd
 import rank_ft
 import seq2seq_ft
 import sft
+from _common.models.fast_paths import Decoding
+from _common.models.head import linear
 
 EXAMPLES = examples_of(random_rows(12))
 
@@ -43,9 +45,9 @@ def test_greedy_equals_generate(tiny, family):
 @pytest.mark.parametrize("family", [*DECODERS, "t5", "bart"])
 def test_cached_sampling_equals_recomputing_everything(tiny, family):
     model = load(tiny(family))
-    assert model._shell.decoder is not common.Decoder
+    assert model._supply.way.kind is not common.Decoder
     cached = promptkd.sample(model, EXAMPLES, (0, 0), flags(temperature=2))
-    model._shell.decoder = common.Decoder
+    model._supply.way = Decoding(common.Decoder)
     assert promptkd.sample(model, EXAMPLES, (0, 0), flags(temperature=2)) == cached
     assert len(set(map(len, cached))) > 2  # so rows did leave the batch at different times
     assert all(END not in answer[:-1] and (answer[-1] == END or len(answer) == 12) for answer in cached)
@@ -60,7 +62,9 @@ def test_each_way_to_multiply_a_few_rows_equals_float64(outputs, transposed):
     matrix, bias = (layer.weight if transposed else layer.weight.T).double(), layer.bias.normal_().double()
     for rows in (1, 2, 8, 9, 64, 65):
         x = torch.randn(rows, 1, 20)
-        torch.testing.assert_close(common._linear(layer, x), (x.double() @ matrix + bias).float())
+        torch.testing.assert_close(
+            linear(x, layer.weight.T if transposed else layer.weight, layer.bias), (x.double() @ matrix + bias).float()
+        )
 
 
 def test_an_answer_depends_on_its_key_and_place_but_not_on_its_neighbours(tiny):

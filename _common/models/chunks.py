@@ -64,7 +64,9 @@ def sum_chunks(
         if projected.dtype == torch.float16:  # The loss scale comes later, and until then small gradients would vanish.
             projected = projected.float()
         learned = [(hidden, projected)] if hidden in gradients else []
-        learned += [(other.rows, part) for other, part in zip(others, arguments, strict=True) if other.rows in gradients]
+        for other, part in zip(others, arguments, strict=True):
+            if other.rows in gradients:
+                learned.append((other.rows, part))
         parts = [part.requires_grad_() for _, part in learned]
 
         values = function(head.finish(projected), *arguments)

@@ -49,6 +49,11 @@ class DecoderSupply:
                 self._graphs = None
                 self._copy.empty()
 
+    def probe(self) -> None:
+        """Find the way to decode, which the first opening does."""
+        with self.open():
+            pass
+
     def _fits_beside_training(self) -> bool:
         if self._graphs is None:
             return False
@@ -58,8 +63,8 @@ class DecoderSupply:
             return True
         return self.has_trained and held + torch.cuda.max_memory_allocated() <= 0.85 * total
 
-    def waves(self, examples: Sequence[Example], steps: int) -> list[range]:
-        """The examples' places, in as few even parts as there is memory for."""
+    def waves(self, examples: Sequence[Example], steps: int) -> list[Sequence[Example]]:
+        """The examples, in as few even parts as there is memory for."""
         if not examples:
             return []
         net = self._copy.net
@@ -68,7 +73,7 @@ class DecoderSupply:
         most = max(1, int(room // max(1, row_bytes)))
         count = -(-len(examples) // most)
         size = -(-len(examples) // count)
-        return [range(start, min(start + size, len(examples))) for start in range(0, len(examples), size)]
+        return [examples[start : start + size] for start in range(0, len(examples), size)]
 
     def _positions(self, examples: Sequence[Example], steps: int) -> int:
         longest = max([len(example.prompt) for example in examples], default=1)

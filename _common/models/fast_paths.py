@@ -71,6 +71,12 @@ def _own_logits(net: Network) -> Tensor:
     return torch.cat([_logits(net, Paths(), [example]) for example in _PROBES])
 
 
+def _autocast_if_needed(net: Network) -> None:
+    """Some models' code mixes their weights with tensors of another type."""
+    if not net.autocasts and _objection(partial(_logits, net, Paths())):
+        net.autocasts = True
+
+
 def _has_flash(net: Network) -> bool:
     return device().type == "cuda" and net.dtype.itemsize == 2 and torch.cuda.get_device_capability() >= (8, 0)
 
@@ -80,6 +86,7 @@ def _has_flash(net: Network) -> bool:
 
 @torch.no_grad()
 def choose_paths(net: Network, name: str) -> Paths:
+    _autocast_if_needed(net)
     _check_model(net)
     expected = _own_logits(net)
     own_gradient = cache(partial(_gradient, net, partial(_own_logits, net)))
@@ -92,14 +99,14 @@ def choose_paths(net: Network, name: str) -> Paths:
         if paths.flash:
             _check_flash_window(net.dtype)
 
-    paths = Paths()
-    if _works(name, "a chunked output head", partial(_check_head, net, expected)):
-        paths = replace(paths, head=True)
-    if not net.seq2seq and _works(name, "packed rows", partial(check_packing, replace(paths, packed=True))):
-        paths = replace(paths, packed=True)
-    if paths.packed and _has_flash(net):
-        paths = replace(paths, flash=_works(name, "flash attention", partial(check_packing, replace(paths, flash=True))))
-    return paths
+    padded = Paths(head=_works(name, "a chunked output head", partial(_check_head, net, expected)))
+    packed = replace(padded, packed=True)
+    flash = replace(packed, flash=True)
+    if net.seq2seq or not _works(name, "packed rows", partial(check_packing, packed)):
+        return padded
+    if not _has_flash(net) or not _works(name, "flash attention", partial(check_packing, flash)):
+        return packed
+    return flash
 
 
 def _check_model(net: Network) -> None:
@@ -166,12 +173,14 @@ def _check_flash_window(dtype: torch.dtype) -> None:
     _compare(results[0], results[1], dtype, "windows")
 
 
-def unused_weights(net: Network) -> list[str]:
+def unused_weights(net: Network, weights: dict[str, nn.Parameter]) -> list[str]:
     """The trained weights that text never reaches, such as a vision tower's. An expert may only have been idle."""
+    if not any(weight.requires_grad for weight in weights.values()):
+        return []
     with torch.enable_grad():
         reached = leaves(_logits(net, Paths()))
     unused = []
-    for key, weight in net.named_parameters():
+    for key, weight in weights.items():
         if weight.requires_grad and weight not in reached and "experts." not in key:
             unused.append(key)
     return unused
@@ -225,8 +234,7 @@ def choose_decoding(net: Network, name: str) -> Decoding:
     """The fastest way that works. `net` is the copy that will decode, and is left on the paths that this way needs."""
     paths = net.paths
     net.autocasts = False
-    if _objection(partial(_own_logits, net)):  # Its code mixes the weights with tensors of another type.
-        net.autocasts = True
+    _autocast_if_needed(net)
     expected = _own_logits(net).view(len(_PROBES), _STEPS, -1)
 
     def check(way: Decoding) -> None:

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ..ranks import device
+
 
 def _first(config: Any, *names: str, default: int) -> int:
     """The model families have several names for each size."""
@@ -32,3 +34,14 @@ def activation_bytes_per_token(config: Any, dtype: torch.dtype, trained: bool, r
     depth = _first(config, "num_hidden_layers", default=1)
     layer = ((16 if trained else 10) * width + (4 if trained else 3) * inner) * dtype.itemsize
     return depth * width * 4 + layer if recomputes else depth * layer
+
+
+def tokens_that_fit(model: Any) -> int:
+    """A default for --micro-batch-tokens. A CPU gains nothing from more, and a GPU needs many to be kept busy."""
+    if device().type != "cuda":
+        return 2048
+    if not model.trained and not model.prefix_length:  # It keeps nothing for a backward pass.
+        return 16384
+    room = torch.cuda.get_device_properties(device()).total_memory // 3
+    cost = activation_bytes_per_token(model.config, model.dtype, model.trained, model.args.activation_checkpointing)
+    return max(256, min(16384, room // cost))

@@ -60,7 +60,7 @@ class Network(nn.Module):
         self.tuning = nn.ModuleList()
         self.soft_prompts = nn.ParameterDict()  # of --tune prompt: "input", and perhaps "decoder"
         self.seq2seq: bool = hf.config.is_encoder_decoder
-        self.start_token = getattr(hf.config, "decoder_start_token_id", None)
+        self.start_token: Any = getattr(hf.config, "decoder_start_token_id", None)
         self.dtype = dtype  # of the computation
         self.autocasts = True  # Only a network whose weights all have that type can do without.
         self.has_dropout = True

@@ -21,6 +21,7 @@ from workload import DEVICE, DTYPE, PRECISION, WARM_UP_STEPS, prompts
 sys.path.insert(0, str(Path(__file__).parents[2]))
 import common
 import promptkd
+from _common.models.network import layers
 
 PARTS = {
     "Sampling": (promptkd, "sample"),
@@ -58,8 +59,8 @@ def machine_rates() -> tuple[float, float]:
 
 def matrix_weights(model: common.Model) -> tuple[int, int]:
     """How many weights a token meets in the layers, and how many in the head."""
-    in_layers = (weight for layer in common._layers(model._net.hf) for weight in layer.parameters())
-    return sum(weight.numel() for weight in in_layers), model._net.linear_head.weight.numel()
+    in_layers = (weight for layer in layers(model._net.hf) for weight in layer.parameters())
+    return sum(weight.numel() for weight in in_layers), model._net.hf.get_output_embeddings().weight.numel()
 
 
 def least_work(student, teacher, examples, answers, soft_tokens) -> Counter:
