@@ -1,5 +1,7 @@
 """Reading and writing a model."""
 
+from typing import get_args
+
 import pytest
 import torch
 import transformers
@@ -14,6 +16,8 @@ from helpers import (
 from torch.testing import assert_close
 
 import common
+from _common.args import Mode
+from _common.models import weights
 
 EXAMPLES = examples_of(random_rows(5))
 
@@ -45,3 +49,17 @@ def test_generation_settings_that_transformers_dislikes_do_not_stop_a_save(tiny,
     (tmp_path / "in/generation_config.json").write_text('{"do_sample": false, "temperature": 0.5}')
     load(tmp_path / "in", tokenizer=tiny()).save(tmp_path / "out")
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.model_type == "gpt2"
+
+
+def described(parameters):
+    return {key: (weight.shape, weight.dtype, weight.requires_grad) for key, weight in parameters}
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bart"])
+@pytest.mark.parametrize("mode", [*get_args(Mode), "frozen"])
+def test_a_sketch_has_the_real_networks_weights_and_no_values(tiny, family, mode):
+    flags = {"trained": False} if mode == "frozen" else {"tune": mode}
+    model = load(tiny(family), dtype="bf16", **flags)
+    sketch = weights.sketch_network(model, model.config, model.dtype)
+    assert described(sketch.named_parameters()) == described(model.all_weights.items())
+    assert all(weight.is_meta for weight in sketch.parameters())

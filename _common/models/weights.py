@@ -1,5 +1,6 @@
 """From a model's name to its network, in main memory."""
 
+import copy
 import hashlib
 import math
 import re
@@ -89,10 +90,27 @@ def fingerprint(name: str) -> str:
 
 def build_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
     """Trained weights are in float32. Frozen matrices are in `dtype`, the computation's, unless `fp32` is asked for."""
+    hf = _load_pretrained(name, config, torch.float32 if trained or fp32 else dtype, model.args)
+    net = _assemble(hf, name, model, dtype, trained, fp32)
+    if stored_tuning(name):
+        net.load_state_dict(load_file(Path(name, "tuning.safetensors")), strict=False)
+    return net
+
+
+def sketch_network(model: Tokens, config: Any, dtype: torch.dtype, fp32: bool = False) -> Network:
+    """What `build_network` would give, on the meta device and from the config alone, so that it can be counted."""
+    options = _options(config, torch.float32 if model.trained or fp32 else dtype, model.args)
+    del options["use_kernels"]
+    with blame(model.name), torch.device("meta"):
+        with blame("can't build it", Exception):
+            hf = _auto_class(config).from_config(copy.deepcopy(config), **options)
+        return _assemble(hf, model.name, model, dtype, model.trained, fp32)
+
+
+def _assemble(hf: Any, name: str, model: Tokens, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
     args = model.args
     whole = trained and args.tune == "full"
     frozen_dtype = torch.float32 if fp32 else dtype
-    hf = _load_pretrained(name, config, torch.float32 if trained else frozen_dtype, args)
     hf.warn_if_padding_and_no_attention_mask = _no_warning
     _adjust_layers(hf, args.dropout if trained else None)
     net = Network(hf.requires_grad_(whole), dtype)
@@ -101,8 +119,6 @@ def build_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, tra
     torch.manual_seed(args.seed)
     with blame(f"--tune {tuning.tune}"):
         tune(net, tuning, model.tokenizer)
-    if stored_tuning(name):
-        net.load_state_dict(load_file(Path(name, "tuning.safetensors")), strict=False)
     for key, weight in net.named_parameters():
         weight.requires_grad &= trained and (key.startswith("hf.") or not whole)
         if not weight.requires_grad and weight.ndim > 1:
@@ -126,14 +142,22 @@ def _refuse_kernel(name: str, **_: Any) -> NoReturn:
     raise FileNotFoundError(f"it would fetch and run {name} from the Hub; to allow that, add --trust-remote-code")
 
 
-def _load_pretrained(name: str, config: Any, dtype: torch.dtype, args: ModelArgs) -> Any:
-    kind: Any = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+def _auto_class(config: Any) -> Any:
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def _options(config: Any, dtype: torch.dtype, args: ModelArgs) -> Row:
     if not args.trust_remote_code:  # Some layers fetch a kernel whatever `use_kernels` says, all through this function.
         hub_kernels.get_kernel_hub = _refuse_kernel
     options: Row = {"dtype": dtype, "trust_remote_code": args.trust_remote_code, "use_kernels": False}
     options |= {"attn_implementation": None, "experts_implementation": None}  # A config may name a kernel for these.
     if getattr(config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # The default one ignores the cap.
+    return options
+
+
+def _load_pretrained(name: str, config: Any, dtype: torch.dtype, args: ModelArgs) -> Any:
+    kind, options = _auto_class(config), _options(config, dtype, args)
     with blame("can't load the weights", Exception):
         hf, report = kind.from_pretrained(base_of(name), output_loading_info=True, **options)
     if report["missing_keys"]:
