@@ -166,7 +166,7 @@ def test_repeated_kills_change_not_one_bit(job, tmp_path, script):
     flags, rng, out = job(script, dropout=0.2, micro_batch_size=2), random.Random(script), tmp_path / "cut"
     finish(script, tmp_path / "whole", **flags)
     for _ in range(3):
-        fault = (kill_at_file_event, str(out), rng.randint(25, 55))
+        fault = (kill_at_file_event, str(out), rng.randint(60, 100))
         assert spawn(script, out, fault=fault, **flags).statuses == [-signal.SIGKILL]
     assert "Resuming" in finish(script, out, **flags).out
     assert_identical(out, tmp_path / "whole")
@@ -333,8 +333,8 @@ def test_a_stored_run_of_format_1_resumes_and_its_models_load(tmp_path, monkeypa
 
 def test_a_newer_format_is_refused(job, tmp_path):
     config = run(sft, tmp_path / "run", **job("sft")) / "config.json"
-    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(common.Mistake, match="format version 2"):
+    config.write_text(config.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(common.Mistake, match="format version 3"):
         run(sft, tmp_path / "run", **job("sft"))
 
 

@@ -1,240 +1,193 @@
-"""A run's folder."""
+"""`Run`: what a script calls, from claiming its folder to writing its results."""
 
-from __future__ import annotations
-
-import fcntl
-import hashlib
-import importlib.util
-import json
 import math
-import os
-import re
-import shutil
 import signal
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
-from datetime import date
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NoReturn, Self
 
-import datasets
 import numpy as np
 import torch
-import torch.distributed.checkpoint as dcp
-import transformers
-from safetensors import SafetensorError
 from torch import Tensor
-from tqdm import tqdm
 
 from ..aliases import Row, Scores
 from ..args import Args
+from ..data.files import fingerprint_sources
 from ..data.scores import Prediction
 from ..data.splits import Data
-from ..disk import FORMAT_VERSION, checksum, read_stored, write_json, write_lines
-from ..errors import Mistake, blame
-from ..flags import declared_flags, option
-from ..ranks import gather, on_rank_zero, rank, say, stop, warn
-from .tracking import TRACKERS, Tracker, peak_gib
+from ..disk import write_json
+from ..errors import blame
+from ..ranks import gather, on_rank_zero, rank, say, stop, wait_for_ranks, warn
+from . import display
+from .best import Best, is_a_loss
+from .checkpoints import Checkpoints, check_storable, describe_disk
+from .code import find_code
+from .config import Config, Source
+from .folder import SCRATCH, claim, is_finished, replacing
+from .signals import Signals
+from .trackers import check_installed
+from .tracking import BASELINES, Log, with_nulls
+from .training_state import TrainingState
 
 
 class Run:
     """A run's folder, held for the length of a `with` block. Every rank calls every method; rank 0 writes."""
 
     def __init__(self, script: str, args: Args) -> None:
-        self.args, self.total_steps = args, 0
-        self._flags = json.loads(json.dumps(asdict(args)))
-        self._defaults = json.loads(json.dumps({name: getattr(type(args), name, None) for name in self._flags}))
-        self._binding = [name for name, about in declared_flags(type(args)).items() if not about["free"]]
-        names = sorted([*self._binding, "train", "dev", "test"])  # Defaults are left out, so new flags move no run.
-        given = {name: self._flags[name] for name in names if self._flags[name] != self._defaults[name]}
-        self.out = Path(args.out or f"runs/{script}-{hashlib.sha256(json.dumps(given).encode()).hexdigest()[:8]}")
-        self.scratch = self.out / ".rows"  # tokenised rows, for as long as this process runs
-        self._config: Row = {"format_version": FORMAT_VERSION, "script": script, "flags": self._flags}
-        self._cleanup, self._results, self._signal = ExitStack(), dict[str, Scores](), 0
-        self._trackers: list[Tracker] = []
+        caller = sys._getframe(1).f_globals.get("__file__")
+        self._config = Config(script, args, find_code(script, args, caller))
+        self.args = args
+        self.out = Path(args.out or self._config.default_folder())
+        self.scratch = self.out / SCRATCH
+        self.total_steps = 0
+        self.state: Row = {}  # this rank's JSON values, saved with each checkpoint
+        self.needs_baselines = False
+        self._signals = Signals()
+        self._training = TrainingState({}, [], None)
+        self._only_scores = False
+        self._baselines: dict[str, Scores] = {}
+        self._results: dict[str, Scores] = {}
 
-    def __enter__(self) -> Run:
-        for name in self.args.report_to:
-            if not getattr(importlib.util.find_spec(name), "origin", None):  # A folder of logs has that name too.
-                raise Mistake(f"--report-to {name} needs a package: pip install {name}")
+    # --- Before the first step ---
 
-        _check_date(self.args.template_date)
-
-        def claim() -> Row:
-            with blame(f"--out {self.out}", OSError), ExitStack() as cleanup:
-                stored = self._claim(cleanup)
-                self._cleanup = cleanup.pop_all()
-                return stored
-
-        self._stored = on_rank_zero(claim)
-        self._settle(on_rank_zero(lambda: date.today().isoformat()))
+    def __enter__(self) -> Self:
+        check_installed(self.args.report_to)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(self._signals.handled())
+            self.scratch, settled = on_rank_zero(partial(self._open, cleanup))
+            for name, value in settled.items():  # They are put back, since `args` may serve another run.
+                cleanup.callback(setattr, self.args, name, getattr(self.args, name))
+                setattr(self.args, name, value)
+            if on_rank_zero(self._is_finished_on_these_files):
+                self._end_finished()
+            self._log = Log(self.out)
+            self._checkpoints = Checkpoints(self.out, self._log)
+            self._best = Best(self.out, self._log)
+            self._cleanup = cleanup.pop_all()
         return self
-
-    def _settle(self, today: str) -> None:
-        """Fill in the flags whose default is the run's own, for the length of the `with` block."""
-        args = self.args
-        own = _own_flags(self._stored)
-        settled = {
-            "row_format": own.get("row_format") or args.row_format or FORMAT_VERSION,
-            "template_date": own.get("template_date") or args.template_date or today,
-        }
-        if self._stored.get("format_version") == 1:
-            if args.micro_batch_tokens is None:
-                settled["micro_batch_tokens"] = 0
-            if not (self.out / "results.json").exists():
-                say(f"{self.out} is of format 1 and reads its rows as it began to. A new run would read them better.")
-        for name, value in settled.items():
-            self._cleanup.callback(setattr, args, name, getattr(args, name))
-            setattr(args, name, value)
-        self._flags["row_format"] = args.row_format
-        self._config["date"] = args.template_date
 
     def __exit__(self, *error: Any) -> None:
         self._cleanup.__exit__(*error)
+        if not any(error):
+            wait_for_ranks()  # A tracker may upload for long.
 
-    def _claim(self, cleanup: ExitStack) -> Row:
-        """Lock the folder, and return its config if it holds work that a changed command would spoil."""
-        stored: Row = {}
-        contents = set(os.listdir(self.out) if self.out.exists() else ()) - {".lock", ".rows", "config.json.partial"}
-        if contents:
-            with suppress(OSError, ValueError, LookupError, TypeError):
-                stored = read_stored(self.out / "config.json")
-            if not stored.keys() >= {"script", "flags", "data"}:
-                raise Mistake("it holds files, but no run of ours; choose another")
-        self.out.mkdir(parents=True, exist_ok=True)
-        try:
-            fcntl.flock(cleanup.enter_context((self.out / ".lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Mistake("another process is still writing this run; wait for it, or choose another") from None
-        if contents <= {"config.json", *TRACKERS}:  # Not a step was taken, so there is nothing to spoil.
-            stored = {}
-        elif stored["script"] != self._config["script"]:
-            raise Mistake(f"it is a run of {stored['script']}.py; choose another")
-        before, now = self._defaults | stored.get("flags", self._flags), dict(self._flags)
-        for name, value in _own_flags(stored).items():
-            now[name] = now[name] or value
-            before[name] = value or now[name]
-        if changed := [f"{option(n)} was {before[n]}, now {now[n]}" for n in self._binding if before[n] != now[n]]:
-            raise Mistake(f"{'; '.join(changed)}. Resume with the same command, or start anew in another folder")
-        cleanup.callback(self._tidy)
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        self.scratch.mkdir()
-        for name in ("best", "final"):  # A kill between two renames leaves only the old one.
-            if (self.out / f".{name}.replaced").exists() and not (self.out / name).exists():
-                (self.out / f".{name}.replaced").rename(self.out / name)
-        return stored
+    def _open(self, cleanup: ExitStack) -> tuple[Path, Row]:
+        out = self.out
+        with blame(f"--out {out}", OSError):
+            if self.args.check:
+                scratch = Path(cleanup.enter_context(TemporaryDirectory(prefix="plainkd-")))
+            else:
+                cleanup.enter_context(claim(out))
+                scratch = out / SCRATCH
+            settled = self._config.settle(out)
+        self._config.warn_of_other_code(out)
+        if self._config.is_format_1 and not is_finished(out):
+            say(f"{out} is of format 1, and reads its rows as it began to. A new run would read them better.")
+        return scratch, settled
 
-    def _tidy(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        if os.listdir(self.out) == [".lock"]:  # A mistake leaves nothing behind.
-            (self.out / ".lock").unlink()
+    def _is_finished_on_these_files(self) -> bool:
+        if self.args.check:
+            return False
+        self._config.sources = fingerprint_sources(self.args)
+        return is_finished(self.out) and self._config.has_same_sources()
 
-    def begin(self, data: Data) -> None:
-        """Record the flags and the data, or check them against the record. A finished run ends here."""
-        digests = {"--train": data.train.digest, "--dev": data.dev.digest if self.args.dev and data.dev else ""}
-        digests["--test"] = " ".join(f"{name}:{split.digest}" for name, split in data.tests.items())
-        if changed := [name for name, digest in self._stored.get("data", {}).items() if digest != digests[name]]:
-            raise Mistake(f"the data of {changed[0]} has changed since {self.out} began. Restore it, or change --out")
-        if (self.out / "results.json").exists():
-            say(f"{self.out} is finished: its scores are in results.json. For a new run, choose another --out.")
-            sys.exit(0)
-        versions = {module.__name__: module.__version__ for module in (torch, transformers, datasets, np)}
-        if rank() == 0 and not self._stored:
-            write_json(self.out / "config.json", self._config | {"data": digests, "versions": versions})
+    def _end_finished(self) -> NoReturn:
+        say(f"{self.out} is finished: its scores are in results.json. For a new run, choose another --out.")
+        sys.exit(0)
+
+    def begin(self, data: Data, *models: Source, rows: int | None = None) -> None:
+        """Record the data and the models, or check them against the record. A finished run, or --check, ends here.
+
+        `rows` is what `steps` will be given, if that isn't the number of training rows.
+        """
+        on_rank_zero(partial(self._config.check_data, self.out, data))
+        if self.args.steps == 0 and self.args.train:
+            warn("--steps 0 trains nothing, so --train is ignored")
+        if self.args.check:
+            self._end_check(len(data.train) if rows is None else rows, models)
+        if on_rank_zero(partial(is_finished, self.out)):
+            self._end_finished()
+        on_rank_zero(partial(self._config.write, self.out, data, models))
+        self._only_scores = self.args.steps == 0 and bool(data.tests)
+        self.needs_baselines = bool(data.dev) and on_rank_zero(self._log.size) == 0
+
+    def _end_check(self, rows: int, models: Sequence[Source]) -> NoReturn:
+        self._plan(rows)
+        say(f"{self.total_steps:,} steps. An epoch is {self._epoch:,} steps, over {rows:,} examples.")
+        weights = [weight for model in models if model.trained for weight in model.weights.values()]
+        if weights and self.total_steps:
+            say(describe_disk(weights, self.total_steps, self._epoch, self.args))
+        say(f"That was --check: nothing was written. The run's folder would be {self.out}.")
+        sys.exit(0)
+
+    def _plan(self, rows: int) -> None:
+        self._epoch = math.ceil(rows / self.args.batch_size)
+        self.total_steps = self._epoch * self.args.epochs if self.args.steps is None else self.args.steps
+
+    def report_baseline(self, name: str, scores: Scores) -> None:
+        """Before `steps`, if `needs_baselines`: the dev scores of the "untrained" model or of the "teacher"."""
+        if name not in BASELINES.values():
+            raise ValueError(f"a baseline is called {' or '.join(BASELINES.values())}, not {name!r}")
+        if self.needs_baselines:
+            self._baselines[name] = scores
+            display.show_scores(f"dev, {name}", scores)
+
+    # --- The loop ---
 
     def steps(
         self, rows: int, weights: Mapping[str, Tensor], optimizers: Sequence[torch.optim.Optimizer], scaler: Any
     ) -> Iterator[int]:
-        """The steps still to be taken, from 1, after the weights and optimizers have been restored."""
-        self._epoch = math.ceil(rows / self.args.batch_size)
-        self.total_steps = self._epoch * self.args.epochs if self.args.steps is None else self.args.steps
-        self._weights, self._optimizers, self._scaler = weights, optimizers, scaler
-        done = on_rank_zero(self._rewind)
-        on_rank_zero(partial(self._open_trackers, done))
+        """The steps still to be taken, from 1. First `weights`, the optimizers and `state` are restored in place."""
+        self._plan(rows)
+        self._training = TrainingState(weights, optimizers, scaler)
+        self.needs_baselines = False
+        self._resumed_after = done = on_rank_zero(self._rewind)
         if done:
             say(f"Resuming {self.out} after step {done}.")
-            folder = self.out / "checkpoints" / f"step-{done}"
-            with warnings.catch_warnings(action="ignore"):  # that there is only one process
-                dcp.load(self._state(), checkpoint_id=folder)
-            scaler.load_state_dict(read_stored(folder / "step.json")["scaler"] or scaler.state_dict())
-        self._bar = tqdm(initial=done, total=self.total_steps, unit="step", disable=rank() > 0 or not self.total_steps)
-        with self._bar, ExitStack() as handlers:
-            for number in (signal.SIGTERM, signal.SIGUSR1):
-                before = signal.signal(number, lambda caught, _: setattr(self, "_signal", caught))
-                handlers.callback(signal.signal, number, before)
+            self._checkpoints.load(done, self._training, self.state)
+        self._progress = display.Progress(done, self.total_steps)
+        with self._signals.postponed(), self._training.watched(), closing(self._progress):
             for step in range(done + 1, self.total_steps + 1):
                 # Dropout's masks follow from the step, which leaves no random state to store.
-                torch.manual_seed(int(np.random.default_rng([self.args.seed, step, rank()]).integers(2**62)))
+                generator = np.random.default_rng([self.args.seed, step, rank()])
+                torch.manual_seed(int(generator.integers(2**62)))
                 self._started = time.perf_counter()
                 yield step
 
-    def _state(self) -> dict[str, Tensor]:
-        """Everything that training changes, by names that don't depend on the ranks or on DDP or FSDP."""
-        state = {name: weight.detach() for name, weight in self._weights.items()}
-        owner = {id(weight): o for o in self._optimizers for group in o.param_groups for weight in group["params"]}
-        for name, weight in self._weights.items():
-            moments = owner[id(weight)].state[weight]
-            if not moments:  # AdamW makes these at its first step, but loading needs them before.
-                moments["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
-                moments["exp_avg"], moments["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
-            state |= {f"{name}/{key}": value for key, value in moments.items()}
-        return state
-
-    def _checkpoints(self) -> list[Path]:
-        found = [path for path in self.out.glob("checkpoints/step-*") if path.name[5:].isdigit()]
-        return sorted(found, key=lambda path: -int(path.name[5:]))
-
     def _rewind(self) -> int:
-        """Find the newest whole checkpoint, and cut metrics.jsonl back to it."""
-        record = {"step": 0, "metrics_bytes": 0}
-        for leftover in [*self.out.glob("checkpoints/.step-*.partial"), *self.out.glob("checkpoints/.step-*.replaced")]:
-            shutil.rmtree(leftover)
-        for folder in self._checkpoints():
-            with suppress(OSError, ValueError, LookupError):
-                stored = read_stored(folder / "step.json")
-                if all(checksum(folder / name) == value for name, value in stored["checksums"].items()):
-                    record = stored
-                    break
-            warn(f"{folder} is damaged, so it is set aside and the run falls back to what came before it")
-            folder.rename(f"{folder}.damaged-{time.time_ns()}")
-        with suppress(FileNotFoundError), open(self.out / "metrics.jsonl", "r+b") as file:
-            file.truncate(min(record["metrics_bytes"], file.seek(0, os.SEEK_END)))
-        return record["step"]
-
-    def _open_trackers(self, done: int) -> None:
-        for name in dict.fromkeys(self.args.report_to):
-            with blame(f"--report-to {name}", Exception):
-                self._trackers.append(self._cleanup.enter_context(TRACKERS[name](self.out / name, self._flags, done)))
-
-    def _append(self, split: str, step: int, scores: Scores) -> None:
-        if rank() == 0:
-            finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
-            with open(self.out / "metrics.jsonl", "a", encoding="utf-8") as file:
-                file.write(json.dumps({"split": split, "step": step} | finite, ensure_ascii=False) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-        for track in self._trackers:
-            track({f"{split}/{name}": value for name, value in scores.items()}, step)
+        """Take the folder back to its newest whole checkpoint, and return that one's step."""
+        done, metrics_bytes = self._checkpoints.newest_whole()
+        self._best.rewind(done)
+        self._log.resume(done, metrics_bytes, self._baselines)
+        self._log.open_trackers(self._config.flags, done, self._cleanup)
+        if done == 0 or done < self.total_steps:
+            self._config.add_code(self.out, done)
+        return done
 
     def log(self, step: int, metrics: Scores) -> None:
         """Record a training step. One that isn't finite stops the run, before anything of it is saved."""
         for name, value in metrics.items():
-            skipped = self._scaler.is_enabled() and name.endswith("grad_norm")  # fp16 overflows now and then.
-            if not math.isfinite(value) and not skipped:
-                advice = "Nothing of it was saved. Try a lower --lr, or in place of fp16, --dtype bf16 or fp32."
-                stop(f"{name} is not finite at step {step}. {advice}", status=1)
+            was_skipped = self._training.scaler.is_enabled() and name.endswith("grad_norm")  # fp16 overflows at times.
+            if not math.isfinite(value) and not was_skipped:
+                _stop_as_not_finite(name, step)
         seconds = time.perf_counter() - self._started
-        self._append("train", step, metrics | {"seconds": seconds, "peak_gib": max(gather(peak_gib()))})
-        self._bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {metrics['tokens'] / seconds:,.0f} tokens/s", False)
-        self._bar.update()
+        costs = {"seconds": seconds, "peak_gib": max(gather(display.peak_gib()))}
+        self._log.add_scores("train", step, metrics | costs)
+        self._progress.show(step, metrics, seconds)
+
+    def log_samples(self, step: int, prompts: Sequence[str], answers: Sequence[str]) -> None:
+        """Call at each step that sampled. About 20 times a run, a few of rank 0's are recorded and one is shown."""
+        self._log.add_samples(step, self.total_steps, prompts, answers)
 
     def _due(self, step: int, every: int | None) -> bool:
-        return every != 0 and (step % (every or self._epoch) == 0 or step == self.total_steps)
+        if every == 0:
+            return False
+        return step % (every or self._epoch) == 0 or step == self.total_steps
 
     def eval_due(self, step: int) -> bool:
         return self._due(step, self.args.eval_every)
@@ -243,110 +196,91 @@ class Run:
         self, step: int, scores: Scores, predictions: Sequence[Prediction], name: str, save: Callable[[Path], None]
     ) -> None:
         """Record dev scores. If the one called `name` is the best so far, have `save` write the model into best/."""
-        self._append("dev", step, scores)
-        say(f"dev, step {step}: {_summary(scores)}")
-        best = on_rank_zero(lambda: self.best and read_stored(self.best / "scores.json")["scores"])
-        sign = -1 if re.search("loss|divergence", name) else 1
+        self._check_weights(step)
+        _check_losses("dev", step, scores)
+        self._log.add_scores("dev", step, scores)
+        display.show_scores(f"dev, step {step}", scores)
         if not math.isfinite(scores.get(name, math.nan)):
-            warn(f"the dev rows give no {name}, so no best/ is kept. See --dev and --best-metric")
-            self._results["dev"] = scores
-            self._write_predictions("dev", predictions)
-        elif not best or sign * scores[name] > sign * best[name]:
-            self._write_predictions("dev", predictions)
-            with self._replacing(self.out / "best") as folder:
-                save(folder)
-                if rank() == 0:
-                    record = {"format_version": FORMAT_VERSION, "step": step, "scores": scores}
-                    write_json(folder / "scores.json", record)
+            warn(f"the dev rows give no {name}, so this step can't go in best/. See --dev and --best-metric")
+            if not on_rank_zero(self._best.scores):
+                on_rank_zero(partial(self._log.write_predictions, "dev", predictions))
+        elif self._best.is_beaten_by(scores, name):
+            self._best.replace(step, scores, predictions, save)
 
     @property
     def best(self) -> Path | None:
-        return self.out / "best" if (self.out / "best").exists() else None
-
-    def _write_predictions(self, split: str, predictions: Sequence[Prediction]) -> None:
-        if rank() == 0 and predictions:
-            lines = (json.dumps(shown | scores, ensure_ascii=False) for _, shown, scores in predictions)
-            write_lines(self.out / "predictions" / f"{split}.jsonl", lines)
-
-    @contextmanager
-    def _replacing(self, folder: Path) -> Iterator[Path]:
-        """A folder to write into, which takes `folder`'s place only once it is whole and on the disk."""
-        new, old = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.replaced")
-
-        def prepare() -> None:
-            for leftover in (new, old):
-                shutil.rmtree(leftover, ignore_errors=True)
-            new.mkdir(parents=True)
-
-        def publish() -> None:
-            for path in filter(Path.is_file, new.rglob("*")):
-                with open(path, "rb") as file:
-                    os.fsync(file.fileno())
-            if folder.exists():
-                folder.rename(old)
-            new.rename(folder)
-            shutil.rmtree(old, ignore_errors=True)
-
-        try:
-            on_rank_zero(prepare)
-            yield new
-            on_rank_zero(publish)
-        except (OSError, SafetensorError, dcp.CheckpointException) as error:
-            if rank() == 0:
-                shutil.rmtree(new, ignore_errors=True)
-            cause = str(error).strip().rpartition("\n")[2]
-            raise OSError(f"can't write {folder}, so the disk may be full ({cause})") from None
+        folder = self.out / "best"
+        return folder if folder.exists() else None
 
     def checkpoint(self, step: int) -> None:
         """End a step: save if that is due. After SIGTERM or SIGUSR1 to any rank, save and exit."""
-        if not any(gather(self._signal)) and not self._due(step, self.args.save_every):
+        if self._signals.caught() or self._due(step, self.args.save_every):
+            self._save(step)
+        elif step == self.total_steps:  # so that a kill during the last scoring costs no training
+            self._save(step, weights_only=True)
+        else:
+            if step == self._resumed_after + 1:  # The first checkpoint may be hours away.
+                check_storable(self._training, self.state)
             return
-        with self._replacing(self.out / "checkpoints" / f"step-{step}") as folder:
-            with warnings.catch_warnings(action="ignore"):  # that there is only one process
-                dcp.save(self._state(), checkpoint_id=folder)
-            if rank() == 0:
-                record = {"format_version": FORMAT_VERSION, "step": step, "scaler": self._scaler.state_dict()}
-                record["metrics_bytes"] = (self.out / "metrics.jsonl").stat().st_size
-                record["checksums"] = {path.name: checksum(path) for path in folder.iterdir()}
-                write_json(folder / "step.json", record)
-        for stale in self._checkpoints()[self.args.keep :] if rank() == 0 and self.args.keep else ():
-            shutil.rmtree(stale.rename(stale.with_name(f".{stale.name}.replaced")))
-        if caught := max(gather(self._signal)):
+        caught = self._signals.caught()
+        if caught:
             say(f"Saved step {step} on {signal.Signals(caught).name}. The same command resumes the run.")
             sys.exit(128 + caught)
 
+    def _save(self, step: int, weights_only: bool = False) -> None:
+        self._check_weights(step)
+        self._checkpoints.save(step, self._training, self.state, weights_only)
+        on_rank_zero(self._best.commit)
+        on_rank_zero(partial(self._checkpoints.keep_newest, self.args.keep))
+
+    def _check_weights(self, step: int) -> None:
+        name = self._training.first_not_finite()
+        if name:
+            _stop_as_not_finite(f"the weight {name}", step)
+
+    # --- After the last step ---
+
     def save_final(self, save: Callable[[Path], None]) -> None:
-        with self._replacing(self.out / "final") as folder:
-            save(folder)
+        """Have `save` write the model into final/, unless the run only scores."""
+        if not self._only_scores:
+            self._check_weights(self.total_steps)
+            with replacing(self.out / "final") as folder:
+                save(folder)
 
     def report_test(self, name: str, scores: Scores, predictions: Sequence[Prediction]) -> None:
+        _check_losses(name, self.total_steps, scores)
         self._results[name] = scores
-        self._append(f"test/{name}" if name in ("train", "dev") else name, self.total_steps, scores)
-        self._write_predictions(name, predictions)
-        say(f"{name}: {_summary(scores)}")
+        split = f"test/{name}" if name in ("train", "dev") else name
+        self._log.add_scores(split, self.total_steps, scores)
+        on_rank_zero(partial(self._log.write_predictions, name, predictions))
+        if self._only_scores:
+            display.show_answers(predictions)
+        display.show_scores(name, scores)
 
     def finish(self) -> None:
         """Write results.json, which marks the run as finished."""
-        if rank() == 0:
-            best = {"dev": read_stored(self.best / "scores.json")["scores"]} if self.best else {}
-            write_json(self.out / "results.json", best | self._results)
-        say(f"Done. The model is in {self.best or self.out / 'final'}, the scores in {self.out / 'results.json'}.")
+        on_rank_zero(self._finish)
+
+    def _finish(self) -> None:
+        dev = self._best.scores() or self._log.last_dev_scores()
+        results = {"dev": dev} | self._results if dev else self._results
+        self._best.commit()
+        write_json(self.out / "results.json", with_nulls(results))
+        self._checkpoints.remove_weights_only()
+        baselines = self._log.baselines()
+        if baselines and dev:
+            display.show_comparison(baselines, dev)
+        model = None if self._only_scores else self.best or self.out / "final"
+        display.show_ending(results, self.out / "results.json", model)
 
 
-def _own_flags(stored: Row) -> Row:
-    """What a stored run settled when it began. Format 1 kept no date."""
-    if not stored:
-        return {}
-    row_format = stored["flags"].get("row_format") or stored["format_version"]
-    return {"row_format": row_format, "template_date": stored.get("date", "")}
+def _check_losses(split: str, step: int, scores: Scores) -> None:
+    """A loss that isn't finite means a broken model. Another score may only be undefined for these rows."""
+    for name, value in scores.items():
+        if is_a_loss(name) and not math.isfinite(value):
+            _stop_as_not_finite(f"the {name} on {split}", step)
 
 
-def _check_date(text: str) -> None:
-    with suppress(ValueError):
-        if not text or date.fromisoformat(text).isoformat() == text:
-            return
-    raise Mistake(f"--template-date {text}: write a day as YYYY-MM-DD, such as 2025-01-31")
-
-
-def _summary(scores: Scores) -> str:
-    return ", ".join(f"{name} {value:.5g}" for name, value in scores.items() if "/" not in name)
+def _stop_as_not_finite(what: str, step: int) -> NoReturn:
+    advice = "Try a lower --lr, or in place of fp16, --dtype bf16 or fp32."
+    stop(f"{what} is not finite at step {step}, so the run stops and saves no more. {advice}", status=1)
