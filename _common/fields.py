@@ -7,23 +7,44 @@ from functools import cache
 from typing import Any
 
 from .aliases import Row
-from .errors import Mistake, blame
+from .errors import Mistake
 
 
 def as_text(value: Any) -> str:
     """A field as text. A list of sentences is joined by spaces."""
+    if value is None:
+        return ""
     if isinstance(value, dict):
         raise Mistake(f"found the nested fields {list(value)} where text belongs; see --template")
     if isinstance(value, list):
         return " ".join(map(as_text, value))
-    text = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    with blame("the text holds half of a character", UnicodeEncodeError):
-        return text.encode().decode()
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = str(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Mistake(f"the text holds half of a character: {error}") from None
+    return text
 
 
 @cache
 def template_fields(template: str) -> list[str]:
-    return [name.split("[")[0].strip().lower() for _, name, _, _ in string.Formatter().parse(template) if name]
+    """The fields that a format string reads: `choices` for `{Choices[text][0]}`."""
+    fields = []
+    for _, name, _, _ in string.Formatter().parse(template):
+        if name:
+            fields.append(name.split("[")[0].strip().lower())
+    return fields
+
+
+def formatted_fields(template: str) -> list[str]:
+    """The fields that carry a format, as in `{score:.2f}` or `{name!r}`, which `fill_template` doesn't apply."""
+    fields = []
+    for _, name, form, conversion in string.Formatter().parse(template):
+        if form or conversion:
+            fields.append(str(name))
+    return fields
 
 
 def look_up(name: str, row: Row) -> Any:
@@ -39,6 +60,10 @@ def look_up(name: str, row: Row) -> Any:
 
 
 def fill_template(template: str, row: Row) -> str:
-    """A format string over a row's fields. A typed \\n is a new line."""
-    parts = string.Formatter().parse(template.replace("\\n", "\n"))
-    return "".join(text + ("" if name is None else as_text(look_up(name, row))) for text, name, _, _ in parts)
+    """A format string over a row's fields, which go in as the file has them. A typed \\n is a new line."""
+    pieces = []
+    for text, name, _, _ in string.Formatter().parse(template.replace("\\n", "\n")):
+        pieces.append(text)
+        if name is not None:
+            pieces.append(as_text(look_up(name, row)))
+    return "".join(pieces)

@@ -1,4 +1,4 @@
-"""From the bytes of a file to rows of named fields."""
+"""From the sources that the flags name to rows of named fields."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import datasets
 
@@ -23,25 +23,30 @@ from ..args import Args, DataArgs
 from ..disk import sha256
 from ..errors import Mistake, blame
 from ..fields import template_fields
+from ..ranks import warn
+from .formats import MAX_ROW_CHARACTERS, TOO_LONG, read_json, read_table
 from .layouts import ANSWER_FIELDS
 
-_SUFFIXES = (*(kind + gz for kind in (".jsonl", ".json", ".csv", ".tsv") for gz in ("", ".gz")), ".parquet")
-
-
-_MAX_ROW_CHARACTERS = 4_000_000
-
-
+_TEXT_SUFFIXES = (".jsonl", ".jsonl.gz", ".json", ".json.gz", ".csv", ".csv.gz", ".tsv", ".tsv.gz")
+_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet")
+_HUB_NAME = r"\w[\w:.-]*/?[\w:.-]*"
 _HEADER_NAMES = {*ANSWER_FIELDS, *chain(*ANSWER_FIELDS.values()), "messages", "text", "query", "document", "pos"}
+_MAX_DEPTH = 100  # of lists and objects in a row; the code that walks them recurses
+
+# --- Finding the files ---
 
 
 def find_files(source: str) -> list[str]:
     """The files that a path, folder or glob stands for. Any other name is left for the Hub."""
-    if Path(source).is_file():
-        return [source]
-    found = Path(source).iterdir() if Path(source).is_dir() else glob.glob(source, recursive=True)
-    if files := sorted(str(path) for path in found if str(path).lower().endswith(_SUFFIXES)):
+    path = Path(source)
+    with blame(source, OSError):
+        if path.is_file():
+            return [source]
+        found = map(str, path.iterdir()) if path.is_dir() else glob.glob(source, recursive=True)
+        files = sorted(name for name in found if name.lower().endswith(_SUFFIXES))
+    if files:
         return files
-    if Path(source).exists() or source.lower().endswith(_SUFFIXES) or not re.fullmatch(r"\w[\w:.-]*/?[\w:.-]*", source):
+    if path.exists() or source.lower().endswith(_SUFFIXES) or not re.fullmatch(_HUB_NAME, source):
         raise Mistake(f"{source}: no such data file. Give a path to files ending in {', '.join(_SUFFIXES)}")
     return [source]
 
@@ -96,111 +101,122 @@ def fingerprint_sources(args: Args) -> str | None:
     return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()
 
 
-def _lines(file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, _MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > _MAX_ROW_CHARACTERS:
-            raise Mistake(f"line {number} is over the limit of {_MAX_ROW_CHARACTERS:,} characters a row; split it")
-        yield line
+# --- Reading them ---
 
 
-def _read_json(file: TextIO) -> Iterator[tuple[str, Any]]:
-    parse = partial(json.loads, parse_int=str, parse_float=str, parse_constant=lambda _: None)  # 1.50 stays "1.50"
-    start = file.read(4096).lstrip()
-    file.seek(0)
-    if start.startswith("["):  # one array, whatever the file is called
-        yield from ((f"row {n}", row) for n, row in enumerate(parse(file.read()), 1))
-        return
-    for number, line in enumerate(_lines(file), 1):
-        try:
-            row = parse(line) if line.strip() else {}
-        except json.JSONDecodeError as error:
-            advice = "give one object a line, or one array of objects"
-            raise Mistake(f"line {number} is not JSON ({error.msg}, column {error.colno}); {advice}") from None
-        lengths = {len(x) if isinstance(x, list) else 0 for x in row.values()} if isinstance(row, dict) else {0}
-        if number == 1 and len(lengths) == 1 and max(lengths) > 1 and row.keys() & ANSWER_FIELDS:
-            raise Mistake("line 1 seems to hold whole columns; give one object for each row")
-        yield f"line {number}", row
+def refuse_in_new_runs(problem: str, args: DataArgs) -> None:
+    """For what runs of format 1 passed over: they must still resume, so they only get a warning."""
+    if args.row_format != 1:
+        raise Mistake(problem)
+    warn(f"{problem}. This run goes on as it began")
 
 
-def _read_table(file: TextIO, separators: str, known: set[str]) -> Iterator[tuple[str, Any]]:
-    """CSV or TSV. The header and the separator are those that give the most field names that we know."""
-    csv.field_size_limit(_MAX_ROW_CHARACTERS)
-    lines = _lines(file)
-    top = list(islice(lines, 30))
-
-    def names(place: int, separator: str) -> list[str]:
-        return [cell.strip().lower() for cell in next(csv.reader([top[place]], delimiter=separator))]
-
-    guesses = [(place, separator) for place, line in enumerate(top) if line.strip() for separator in separators]
-    if not guesses:
-        return
-    first, separator = max(guesses, key=lambda guess: len(known & set(names(*guess))))
-    header = names(first, separator)
-    if not known & set(header):
-        raise Mistake(f"no header names a field that we know; found {top[first].strip()[:200]!r}. See --columns")
-    if len(set(named := list(filter(None, header)))) < len(named):
-        raise Mistake(f"the header has a field twice: {header}; rename one")
-    spaced = top[first].count(separator + " ") == len(header) - 1 > 0  # typed as `prompt, completion`
-    reader = csv.reader(chain(top[first + 1 :], lines), delimiter=separator, strict=True, skipinitialspace=spaced)
-    while True:
-        where = f"line {first + reader.line_num + 2}"
-        with blame(f"{where} has a stray or unclosed quote, or a huge cell", csv.Error):
-            cells = next(reader, None)
-        if cells is None:
-            return
-        if not "".join(cells).strip() or [cell.strip().lower() for cell in cells] == header:
-            continue
-        if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
-            raise Mistake(f"{where} has {len(cells)} cells, the header {len(header)}; quote cells with {separator!r}")
-        if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-            raise Mistake(f"{where} opens a quote that swallows the next rows; close it, or save as JSON Lines")
-        yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+def _read_hub(source: str, split: str) -> Iterable[Any]:
+    """The data set `name[:config][:split]`."""
+    name, *parts = source.split(":")
+    if len(parts) > 1 or (parts and parts[0].startswith(("train", "valid", "dev", "test"))):
+        split = parts.pop()
+    with blame("not a file or folder, nor a data set that the Hub could give", Exception):
+        return datasets.load_dataset(name, *parts, split=split)
 
 
-def _read_source(source: str, known: set[str], split: str) -> Iterator[tuple[str, Any]]:
-    """Text files are read here, because `datasets` would retype them: NA to None, 007 to 7."""
-    name = source.lower().removesuffix(".gz")
+def _read_text(source: str, known: set[str], complain: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
+    name = source.lower()
+    open_file: Any = gzip.open if name.endswith(".gz") else open
+    name = name.removesuffix(".gz")
+    try:
+        with open_file(source, "rt", encoding="utf-8-sig") as file:
+            if name.endswith(".csv"):
+                yield from read_table(file, ",;\t|", known)
+            elif name.endswith(".tsv"):
+                yield from read_table(file, "\t,;|", known)
+            else:
+                yield from read_json(file, complain)
+    except UnicodeDecodeError:
+        raise Mistake("this is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8')") from None
+
+
+def _numbered(rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    with blame("can't read a row", Exception):  # A damaged file or an image's missing decoder may raise anything.
+        for number, row in enumerate(rows, 1):
+            yield f"row {number}", row
+
+
+def _read_source(source: str, args: DataArgs, split: str) -> Iterator[tuple[str, Any]]:
     if not Path(source).is_file():
-        name, *parts = source.split(":")
-        if parts and (len(parts) > 1 or parts[-1].startswith(("train", "valid", "dev", "test"))):
-            split = parts.pop()
-        with blame("not a file or folder, nor a data set that the Hub could give", Exception):
-            table = datasets.load_dataset(name, *parts, split=split)
-        yield from ((f"row {n}", row) for n, row in enumerate(table, 1))
-    elif name.endswith(".parquet"):
-        table = datasets.IterableDataset.from_parquet(glob.escape(source))
-        yield from ((f"row {n}", row) for n, row in enumerate(table, 1))
-    elif name.endswith(_SUFFIXES):
-        with (gzip.open if source.lower().endswith(".gz") else open)(source, "rt", encoding="utf-8-sig") as file:
-            separators = "\t,;|" if name.endswith(".tsv") else ",;\t|"
-            yield from _read_table(file, separators, known) if name.endswith("sv") else _read_json(file)
-    else:
+        return _numbered(_read_hub(source, split))
+    if source.lower().endswith(".parquet"):
+        with blame("can't read it as Parquet", Exception):
+            return _numbered(datasets.IterableDataset.from_parquet(glob.escape(source)))
+    if not source.lower().endswith(_TEXT_SUFFIXES):
         raise Mistake(f"unknown kind of file. Its name must end in one of {', '.join(_SUFFIXES)}")
+    known = {*_HEADER_NAMES, *renames(args), *template_fields(args.template), *template_fields(args.target)}
+    complain = cache(partial(refuse_in_new_runs, args=args))  # so that each warning comes once
+    return _read_text(source, known, complain)
 
 
-def _tidy_row(found: Any, renamed: dict[str, str]) -> Row:
+def _characters(values: Iterable[Any], depth: int = 0) -> int:
+    """Of all the text in some values, however they are nested."""
+    if depth > _MAX_DEPTH:
+        raise Mistake(f"this is nested too deep, over {_MAX_DEPTH} levels; flatten it")
+    total = 0
+    for value in values:
+        if isinstance(value, str):
+            total += len(value)
+        elif isinstance(value, dict):
+            total += _characters(value.values(), depth + 1)
+        elif isinstance(value, list):
+            total += _characters(value, depth + 1)
+    return total
+
+
+def _tidy_row(found: Any) -> Row:
     if not isinstance(found, dict):
         raise Mistake("this is not an object with named fields; see examples/prepare.py")
     row = {name.strip().lower(): value for name, value in found.items()}
     if len(row) < len(found):
         raise Mistake(f"a field stands twice among {list(found)}; rename one")
-    if sum(len(str(value)) for value in row.values()) > _MAX_ROW_CHARACTERS:
-        raise Mistake(f"this is over the limit of {_MAX_ROW_CHARACTERS:,} characters a row; split it")
-    kept = {name: value for name, value in row.items() if name not in renamed}
-    return kept | {new: row[old] for old, new in renamed.items() if old in row}
+    if _characters(row.values()) > MAX_ROW_CHARACTERS:
+        raise Mistake(f"this {TOO_LONG}")
+    return row
+
+
+def _is_blank(row: Row) -> bool:
+    return not any(value is not None and str(value).strip() for value in row.values())
+
+
+def rows_as_named(sources: Iterable[str], args: DataArgs, split: str) -> Iterator[tuple[str, Row]]:
+    """As `read_rows`, but before --columns renames anything."""
+    for source in all_files(sources):
+        with blame(source, OSError, EOFError, ValueError, csv.Error, zlib.error):
+            for where, found in _read_source(source, args, split):
+                try:  # `blame` is slow for a million rows.
+                    row = _tidy_row(found)
+                except Mistake as mistake:
+                    raise Mistake(f"{where}: {mistake}") from None
+                if not _is_blank(row):
+                    yield f"{source}, {where}", row
+
+
+def renames(args: DataArgs) -> dict[str, str]:
+    """--columns, from each old name to its new one."""
+    new_names = {}
+    for pair in args.columns:
+        new, old = pair.lower().split("=", 1)
+        new_names[old.strip()] = new.strip()
+    return new_names
+
+
+def _renamed(row: Row, new_names: dict[str, str]) -> Row:
+    kept = {name: value for name, value in row.items() if name not in new_names}
+    moved = {new: row[old] for old, new in new_names.items() if old in row}
+    return kept | moved
 
 
 def read_rows(sources: Iterable[str], args: DataArgs, split: str = "train") -> Iterator[tuple[str, Row]]:
     """Each row that isn't blank, with lower-case field names, and where it stands."""
-    renamed = {old.strip(): new.strip() for new, old in (pair.lower().split("=", 1) for pair in args.columns)}
-    known = {*_HEADER_NAMES, *renamed, *template_fields(args.template), *template_fields(args.target)}
-    for source in chain.from_iterable(map(find_files, sources)):
-        with blame(source, OSError, EOFError, ValueError, RecursionError, csv.Error, zlib.error):
-            try:
-                for where, found in _read_source(source, known, split):
-                    with blame(where):
-                        row = _tidy_row(found, renamed)
-                    if any(value is not None and str(value).strip() for value in row.values()):
-                        yield f"{source}, {where}", row
-            except UnicodeDecodeError:
-                raise Mistake("this is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8')") from None
+    new_names = renames(args)
+    for where, row in rows_as_named(sources, args, split):
+        if new_names:
+            row = _renamed(row, new_names)
+        yield where, row

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
-import os
-import zlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import datasets
 import numpy as np
-from datasets.arrow_writer import ArrowWriter
-from tqdm import tqdm
 
 from ..args import Args, DataArgs, RunArgs
-from ..errors import Mistake, blame
+from ..errors import blame
 from ..ranks import gather, on_rank_zero, rank, say, world_size
+from .caching import examples_file, open_table
+from .describing import say_examples, say_lengths, say_overlap, say_summary
 from .encoding import Encode
 from .examples import Example
-from .files import find_files, name_tests, read_rows
+from .files import name_tests
+from .tokenising import read_example, rows_within
+from .unused import check_row_flags
+from .workers import with_progress
+
+_SAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @dataclass
@@ -40,16 +39,23 @@ class Split:
         return len(self.order)
 
     def __getitem__(self, index: int) -> Example:
-        return Example(**json.loads(self.table[int(self.order[index])]["example"]) | {"place": index})
+        example = read_example(self.table, self.order[index])
+        example.place = index
+        return example
 
     def step_share(self, step: int, args: RunArgs) -> list[Example]:
-        return [replace(self[index], place=place) for place, index in step_indices(len(self), step, args)]
+        """This rank's examples of a step, each with its place in the global batch."""
+        indices = step_indices(len(self), step, args)
+        return [replace(self[index], place=place) for place, index in indices]
 
     def shares(self, size: int, start: int = 0) -> Iterator[list[Example]]:
         """This rank's part of the split, at most `size` at a time. All ranks get as many lists, if need be empty."""
-        firsts = range(start, len(self), size * world_size())
-        for first in tqdm(firsts, unit="batch", leave=False, delay=5, disable=None if rank() == 0 else True):
-            yield [self[i] for i in range(first + rank(), min(first + firsts.step, len(self)), world_size())]
+        stride = size * world_size()
+        firsts = range(start, len(self), stride)
+        for first in with_progress(firsts, "answering", "batches", len(firsts)):
+            end = min(first + stride, len(self))
+            own = range(first + rank(), end, world_size())
+            yield [self[index] for index in own]
 
 
 @lru_cache(maxsize=1)
@@ -59,49 +65,37 @@ def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
 
 def step_indices(size: int, step: int, args: RunArgs) -> list[tuple[int, int]]:
     """This rank's part of a step, as (place in the global batch, index). Only the seed and the step decide it."""
-    epoch, batch = divmod(step - 1, math.ceil(size / args.batch_size))
+    steps_per_epoch = math.ceil(size / args.batch_size)
+    epoch, batch = divmod(step - 1, steps_per_epoch)
     order = range(size) if args.no_shuffle else _permutation(size, args.seed, epoch)
-    chosen = map(int, order[batch * args.batch_size : (batch + 1) * args.batch_size])
+    first = batch * args.batch_size
+    chosen = map(int, order[first : first + args.batch_size])
     return list(enumerate(chosen))[rank() :: world_size()]
 
 
 def load_split(name: str, sources: Sequence[str], encode: Encode, args: DataArgs, scratch: Path) -> Split:
     """Tokenise rows once, on rank 0. `name` is train, dev or test; only training may drop rows."""
-    limit = args.train_limit if name == "train" else args.eval_limit
-    read = partial(read_rows, sources, args, "validation" if name == "dev" else name)
+    return _load_split(name, sources, encode, args, scratch, named=set())
 
-    def write() -> tuple[str, str]:
-        count = limit and (int(limit) if limit >= 1 else math.ceil(limit * sum(1 for _ in read())))
-        path = str(scratch / f"{len(os.listdir(scratch))}.arrow")
-        digest, notes, kept = hashlib.sha256(), Counter[str](), 0
-        features = datasets.Features({"example": datasets.Value("large_string"), "key": datasets.Value("int64")})
-        with ArrowWriter(path=path, features=features, writer_batch_size=1000) as writer:
-            for index, (where, row) in enumerate(islice(read(), count or None)):
-                with blame(where):
-                    examples = encode(row, name == "train", notes)
-                for example in examples:
-                    prompt = example.row if example.text else [example.row, example.prompt]  # Templates may date it.
-                    digest.update(json.dumps([prompt, example.references, example.answer]).encode())
-                    key = example.row.get("query") or example.text or str(example.answer)
-                    writer.write(
-                        {
-                            "example": json.dumps(vars(example) | {"index": index}, default=str),
-                            "key": zlib.crc32(key.encode()),
-                        }
-                    )
-                    kept += 1
-            writer.finalize()
-        counts = ", ".join([f"{kept:,} kept", *(f"{number:,} {note}" for note, number in notes.items())])
-        if not kept:
-            raise Mistake(f"--{name} {' '.join(sources)} has no rows to use: {counts}")
-        files = list(chain.from_iterable(map(find_files, sources)))
-        say(f"{name} rows ({' '.join(files[:5])}{' ...' * (len(files) > 5)}): {counts}")
-        return path, digest.hexdigest()
 
-    path, digest = on_rank_zero(write)
+def _load_split(
+    name: str, sources: Sequence[str], encode: Encode, args: DataArgs, scratch: Path, named: set[str]
+) -> Split:
+    checking = getattr(args, "check", False)
+
+    def prepare() -> tuple[Path, str]:
+        if checking:  # First, since the budgets may leave no row at all.
+            say_lengths(name, sources, encode, args)
+        path, summary = examples_file(name, sources, encode, args, scratch)
+        say_summary(name, sources, summary, named)
+        return path, summary.digest
+
+    path, digest = on_rank_zero(prepare)
     with blame("every node must see the same --out folder", FileNotFoundError):
-        table = datasets.Dataset.from_file(path)
+        table = open_table(path)
     gather(None)  # Rank 0 must not remove the file before all have it open.
+    if checking:
+        say_examples(name, table, encode, count=3 if name == "train" else 1)
     return Split(table, np.arange(len(table)), digest)
 
 
@@ -112,10 +106,15 @@ def _hold_out(split: Split, limit: float | None) -> tuple[Split, Split | None]:
     if len(different) < 10:
         say("Too few rows to hold any out, so there will be no dev scores and no best/. Give --dev for them.")
         return split, None
-    held = np.isin(keys, different[: min(100, math.ceil(len(different) / 20))])
+    count = min(100, math.ceil(len(different) / 20))
+    held = np.isin(keys, different[:count])
     say(f"No --dev: {held.sum():,} rows are held out of --train.")
-    count = limit and (int(limit) if limit >= 1 else math.ceil(limit * held.sum()))
-    return replace(split, order=split.order[~held]), replace(split, order=split.order[held][: count or None])
+
+    dev_rows = split.order[held]
+    dev_rows = dev_rows[: rows_within(limit, len(dev_rows))]
+    train = replace(split, order=split.order[~held])
+    dev = replace(split, order=dev_rows)
+    return train, dev
 
 
 class Data(NamedTuple):
@@ -126,15 +125,29 @@ class Data(NamedTuple):
 
 def load_data(args: Args, encode: Encode, scratch: Path, sample: str) -> Data:
     """Every split that the flags name. `sample` is the bundled file that stands in for --train."""
-    load = partial(load_split, encode=encode, args=args, scratch=scratch)
+    sources = {"test": args.test}
+    if args.dev:
+        sources["validation"] = (args.dev,)
+    if args.steps != 0:
+        sources["train"] = args.train or (str(_SAMPLES / sample),)
+    on_rank_zero(partial(check_row_flags, args, sources))
+
+    load = partial(_load_split, encode=encode, args=args, scratch=scratch, named=set())
     tests = {name: load("test", [file]) for name, file in name_tests(args).items()}
-    dev = load("dev", [args.dev]) if args.dev else None
+    dev = None
+    scored = tests
+    if args.dev:
+        dev = load("dev", [args.dev])
+        scored = {"dev": dev} | tests
     if args.steps == 0:
         nothing = Split(datasets.Dataset.from_dict({}), np.arange(0), "")
-        return Data(nothing, None, ({"dev": dev} if dev else {}) | tests)
+        return Data(nothing, None, scored)
+
     if not args.train:
         say(f"No --train: using the bundled sample {sample}, which is model-written and only good for a trial.")
-    train = load("train", args.train or [str(Path(__file__).parents[2] / "examples" / sample)])
+    train = load("train", sources["train"])
+    if args.check:
+        say_overlap(train.table, {name: split.table for name, split in scored.items()})
     if dev is None and args.eval_every != 0:
         train, dev = _hold_out(train, args.eval_limit)
     return Data(train, dev, tests)
