@@ -33,7 +33,6 @@ from .tokenising import Summary, is_pure, write_examples
 from .tokens import Tokens
 
 _LIBRARIES = ("transformers", "tokenizers", "datasets")
-_PLAIN = (str, int, float, type(None), tuple, list)
 
 _open_tables: weakref.WeakValueDictionary[Path, datasets.Dataset] = weakref.WeakValueDictionary()
 
@@ -137,9 +136,7 @@ def _flags(args: DataArgs) -> Row:
     return flags
 
 
-def _tokens(model: Tokens) -> Row:
+def _tokens(model: Tokens) -> list[Any]:
     """A tokenizer's pickle has its vocabulary, rules and templates. It is only hashed, and never loaded."""
-    described: Row = {name: value for name, value in vars(model).items() if isinstance(value, _PLAIN)}
-    described["args"] = model.args
-    described["tokenizer"] = hashlib.sha256(pickle.dumps(model.tokenizer)).hexdigest()
-    return described
+    tokenizer = hashlib.sha256(pickle.dumps(model.tokenizer)).hexdigest()
+    return [model.name, model.seq2seq, model.stop_ids, model.args, tokenizer]
