@@ -32,8 +32,9 @@ from _common.data.batches import Batch, length, micro_batches, split_in_step, to
 from _common.data.encoding import Encode, Encoder
 from _common.data.examples import Example, show_example
 from _common.data.files import read_rows
-from _common.data.judging import checks_value, judge_all
+from _common.data.judging import checks_value, judge, judge_all, parse_number, same_value
 from _common.data.layouts import COT_MARKER
+from _common.data.programs import run_program
 from _common.data.scores import Prediction, gather_predictions, mean_scores, predict, rouge, score_text, words
 from _common.data.splits import Data, Split, load_data, load_split, step_indices
 from _common.data.tokens import Tokens, tokenizer_difference
@@ -50,6 +51,7 @@ from _common.models.memory import tokens_that_fit
 from _common.models.network import Network
 from _common.models.plain_copy import PlainCopy, weightless
 from _common.ranks import (
+    Sums,
     device,
     gather,
     join_ranks,
@@ -87,6 +89,7 @@ __all__ = [
     "RunArgs",
     "Scores",
     "Split",
+    "Sums",
     "T",
     "TuneArgs",
     "as_text",
@@ -97,6 +100,7 @@ __all__ = [
     "flag",
     "gather",
     "gather_predictions",
+    "judge",
     "judge_all",
     "launch",
     "load_data",
@@ -106,11 +110,14 @@ __all__ = [
     "on_rank_zero",
     "pair_models",
     "parse_flags",
+    "parse_number",
     "per_position",
     "predict",
     "rank",
     "read_rows",
     "rouge",
+    "run_program",
+    "same_value",
     "say",
     "score_text",
     "show_example",
@@ -132,12 +139,14 @@ __all__ = [
 class Model(Tokens):
     """A language model, however it is tuned and distributed. Making one checks it; loading then reads the weights.
 
+    `seq2seq` says whether it must be an encoder-decoder or must not; None takes either kind.
     `prefix_length` is the number of vectors that will go before its rows, and take a gradient.
     A frozen model's weights have the type of the computation. Ask for `fp32` if you will move them by small steps.
     """
 
     _wrapped: Any  # the network, under DDP if it is trained on several ranks
     _supply: DecoderSupply
+    forced_ids: list[int] = []
 
     def __init__(
         self,
@@ -145,11 +154,13 @@ class Model(Tokens):
         args: Args,
         *,
         trained: bool = True,
-        seq2seq: bool = False,
+        seq2seq: bool | None = False,
         prefix_length: int = 0,
         fp32: bool = False,
     ) -> None:
         self.config, base = weights.load_config(name, args)
+        if seq2seq is None:
+            seq2seq = bool(self.config.is_encoder_decoder)
         super().__init__(name, base, args, trained=trained, seq2seq=seq2seq)
         self.dtype = weights.compute_dtype(args.dtype)
         self.width: int | None = None  # where logits are cut, so that two models' agree in shape
@@ -158,6 +169,8 @@ class Model(Tokens):
         self._group = [self]  # the models that read the same micro-batches
         with blame(name):
             weights.check(self, self.config, prefix_length)
+        if args.check:  # Weights that have shapes and no values, to be counted.
+            self._list_weights(weights.sketch_network(self, self.config, self.dtype, fp32))
 
     def load(self, folder: Path | None = None) -> None:
         """Load as --parallel says. Given a `folder` that `save` wrote, these three read that one, only to score."""
@@ -207,13 +220,16 @@ class Model(Tokens):
         self._net = net
         self._wrapped = net
         self._structure = structure
+        self._list_weights(net)
+        copy = PlainCopy(structure, self.all_weights, self.dtype, device())
+        self._supply = DecoderSupply(self.name, copy, self.args.max_prompt_length, self.forced_ids)
+        wait_for_ranks()
+
+    def _list_weights(self, net: Network) -> None:
         self.all_weights: dict[str, Tensor] = dict(net.named_parameters())
         trained = {key: weight for key, weight in self.all_weights.items() if weight.requires_grad}
         self.weights = trained or self.all_weights  # those to train, or all of a frozen model's
         self._frozen = not trained
-        copy = PlainCopy(structure, self.all_weights, self.dtype, device())
-        self._supply = DecoderSupply(self.name, copy, self.args.max_prompt_length)
-        wait_for_ranks()
 
     def micro_batches(self, examples: Sequence[Example], whole_prompt: bool = False) -> list[Batch]:
         """This rank's examples, cut into passes as --micro-batch-tokens or --micro-batch-size says."""
@@ -298,6 +314,8 @@ class Model(Tokens):
 
 def pair_models(teacher: Model, student: Model) -> None:
     """Make sure that a token id means the same to both, and let them agree on where logits and answers end."""
+    if teacher.seq2seq != student.seq2seq:
+        raise Mistake("only one of --teacher and --student is an encoder-decoder. Go through text, with kd.py --seqkd")
     difference = tokenizer_difference(teacher, student)
     if difference:
         raise Mistake(

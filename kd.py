@@ -4,6 +4,7 @@
 
 The answers are the references (word-level KD; Hinton et al., arXiv 1503.02531), the student's own samples
 (--on-policy; GKD, Agarwal et al., arXiv 2306.13649) or the teacher's (--seqkd; Kim and Rush, arXiv 1606.07947).
+The two models are both decoders, or both encoder-decoders.
 
     torchrun --nproc_per_node 8 kd.py --teacher TEACHER --student STUDENT --train rows.jsonl --loss jsd --on-policy 0.5
 
@@ -19,6 +20,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass, replace
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -26,14 +29,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if __package__ and not TYPE_CHECKING:
+if TYPE_CHECKING or (not __package__ and find_spec("common")):
+    import common  # the file beside this one
+elif __package__ and find_spec(".common", __package__):
     from . import common
 else:
-    import common
+    from plainkd import common  # the installed package, so that a fork is one file
 
+Schedule = Literal["constant", "linear", "cosine", "noam"]
 Loss = Literal[
     "forward_kl", "reverse_kl", "jsd", "tv", "skew_kl", "skew_reverse_kl", "topk_kl", "bild", "dkd", "nkd", "normkd"
 ]
+Answer = Literal["text", "number", "choice", "python"]
+Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"]
 
 
 @dataclass(kw_only=True)
@@ -58,12 +66,15 @@ class Args(common.Args):
     seqkd: bool = common.flag(False, "train on the teacher's answers, generated once, in place of the references")
     # Scoring
     overlap_k: int = common.flag(8, "overlap@k is the share of the teacher's top k in the student's", low=1)
-    best_metric: Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"] = common.flag(
-        "rougeL", "the dev score that picks best/; loss and divergence skip generating"
+    answer: Answer = common.flag("text", "how `accuracy` judges a prediction. python RUNS it, in no sandbox")
+    program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
+    best_metric: Metric = common.flag(
+        "rougeL", "the dev score that picks best/, or accuracy with --answer; loss and divergence skip generating"
     )
+    no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
     # The optimizer
     lr: float = common.flag(1e-4, "peak learning rate")
-    schedule: Literal["constant", "linear", "cosine", "noam"] = common.flag("cosine", "the rate's shape after warm-up")
+    schedule: Schedule = common.flag("cosine", "the rate's shape after warm-up")
     warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
     weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
     betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
@@ -77,6 +88,8 @@ class Args(common.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.answer != "text" and self.best_metric == "rougeL":
+            self.best_metric = "accuracy"  # ROUGE says nothing of a value.
         if self.on_policy > 0 and self.ratio == 0:
             raise common.Mistake(
                 "--on-policy needs a --kd-ratio above 0 (--seqkd's is 0), or the student teaches itself"
@@ -91,12 +104,18 @@ class Args(common.Args):
 
     @property
     def ratio(self) -> float:
-        return float(not self.seqkd) if self.kd_ratio is None else self.kd_ratio
+        if self.kd_ratio is None:
+            return 0.0 if self.seqkd else 1.0
+        return self.kd_ratio
 
     @property
     def needs_logits(self) -> bool:
         """Whether training reads the teacher's logits, and not only its text."""
         return self.ratio > 0 or self.prompt_kl_weight > 0
+
+    @property
+    def generates_on_dev(self) -> bool:
+        return self.best_metric not in ("loss", "divergence")
 
 
 # --- The divergences: each gives one number per position, [N]. None has a T² factor unless it is written out. ---
@@ -104,7 +123,8 @@ class Args(common.Args):
 
 def kl(p_logits: Tensor, q_logits: Tensor) -> Tensor:
     """KL(p || q) at each position, from finite logits: [N, V], [N, V] -> [N]."""
-    log_p, log_q = p_logits.float().log_softmax(-1), q_logits.float().log_softmax(-1)
+    log_p = p_logits.float().log_softmax(-1)
+    log_q = q_logits.float().log_softmax(-1)
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
@@ -112,7 +132,9 @@ def mixture(a: Tensor, b: Tensor, weight: float) -> Tensor:
     """Logits of weight * softmax(a) + (1 - weight) * softmax(b). In log space, so nothing underflows."""
     if weight in (0, 1):
         return a if weight else b
-    return torch.logaddexp(a.log_softmax(-1) + math.log(weight), b.log_softmax(-1) + math.log(1 - weight))
+    from_a = a.log_softmax(-1) + math.log(weight)
+    from_b = b.log_softmax(-1) + math.log(1 - weight)
+    return torch.logaddexp(from_a, from_b)
 
 
 def jsd(t: Tensor, s: Tensor, beta: float) -> Tensor:
@@ -141,8 +163,9 @@ def top_k_kl(t: Tensor, s: Tensor, k: int) -> Tensor:
 
 def logit_difference_kl(t: Tensor, s: Tensor, leader: Tensor, k: int) -> Tensor:
     """KL between the k(k - 1)/2 differences of each model's logits, at the leader's top k in descending order."""
-    top = leader.topk(min(k, t.shape[-1])).indices
-    a, b = torch.triu_indices(top.shape[1], top.shape[1], offset=1, device=t.device)  # every pair with a < b
+    k = min(k, t.shape[-1])
+    top = leader.topk(k).indices
+    a, b = torch.triu_indices(k, k, offset=1, device=t.device)  # every pair with a < b
     t, s = t.gather(1, top), s.gather(1, top)
     return kl(t[:, a] - t[:, b], s[:, a] - s[:, b])
 
@@ -155,7 +178,8 @@ def bild(t: Tensor, s: Tensor, k: int) -> Tensor:
 def _spread(logits: Tensor) -> Tensor:
     """σ, the standard deviation over the vocabulary, [N, 1]. The floor keeps equal logits from dividing by 0."""
     centred = logits - logits.mean(-1, keepdim=True)
-    return (centred.square().sum(-1, keepdim=True) / (logits.shape[-1] - 1)).clamp(min=1e-12).sqrt()
+    variance = centred.square().sum(-1, keepdim=True) / (logits.shape[-1] - 1)
+    return variance.clamp(min=1e-12).sqrt()
 
 
 def _without(logits: Tensor, token: Tensor) -> Tensor:
@@ -164,20 +188,28 @@ def _without(logits: Tensor, token: Tensor) -> Tensor:
     return torch.where(others < token[:, None], logits[:, :-1], logits[:, 1:])
 
 
+def _true_or_not(logits: Tensor, labels: Tensor, others: Tensor) -> Tensor:
+    """The logits of the true token and of all the `others` together, [N, 2]."""
+    true = logits.gather(1, labels[:, None])
+    return torch.cat([true, others.logsumexp(-1, keepdim=True)], 1)
+
+
 def normkd(t: Tensor, s: Tensor, temperature: float) -> Tensor:
     """Each model's temperature at each position is T times its own σ (NormKD; Chi et al., arXiv 2308.00520)."""
-    t_scale, s_scale = temperature * _spread(t), temperature * _spread(s)
+    t_scale = temperature * _spread(t)
+    s_scale = temperature * _spread(s)
     return t_scale[:, 0] ** 2 * kl(t / t_scale, s / s_scale)
 
 
 def dkd(t: Tensor, s: Tensor, labels: Tensor, temperature: float, alpha: float, beta: float) -> Tensor:
     """α KL on "the true token or not" + β KL among the others (Zhao et al., arXiv 2203.08679), at NormKD's scale."""
-    t_scale, s_scale = temperature * _spread(t), temperature * _spread(s)
+    t_scale = temperature * _spread(t)
+    s_scale = temperature * _spread(s)
     t, s = t / t_scale, s / s_scale
-    t_others, s_others = _without(t, labels), _without(s, labels)
-    t_binary = torch.cat([t.gather(1, labels[:, None]), t_others.logsumexp(-1, keepdim=True)], 1)
-    s_binary = torch.cat([s.gather(1, labels[:, None]), s_others.logsumexp(-1, keepdim=True)], 1)
-    return t_scale[:, 0] ** 2 * (alpha * kl(t_binary, s_binary) + beta * kl(t_others, s_others))
+    t_others = _without(t, labels)
+    s_others = _without(s, labels)
+    binary = kl(_true_or_not(t, labels, t_others), _true_or_not(s, labels, s_others))
+    return t_scale[:, 0] ** 2 * (alpha * binary + beta * kl(t_others, s_others))
 
 
 def nkd(t: Tensor, s: Tensor, temperature: float, gamma: float) -> Tensor:
@@ -186,14 +218,19 @@ def nkd(t: Tensor, s: Tensor, temperature: float, gamma: float) -> Tensor:
     The temperature softens the second term alone.
     """
     p_best, best = t.softmax(-1).max(-1)
-    p_others, s_others = (_without(t, best) / temperature).softmax(-1), _without(s, best) / temperature
-    return p_best * F.cross_entropy(s, best, reduction="none") - gamma * (p_others * s_others.log_softmax(-1)).sum(-1)
+    at_best = p_best * F.cross_entropy(s, best, reduction="none")
+    p_others = (_without(t, best) / temperature).softmax(-1)
+    log_q_others = (_without(s, best) / temperature).log_softmax(-1)
+    return at_best - gamma * (p_others * log_q_others).sum(-1)
 
 
 def divergence(t: Tensor, s: Tensor, labels: Tensor, args: Args) -> Tensor:
     """The loss that --loss names. To add one, write its function, and name it here and in `Loss`."""
-    temperature = args.kd_temperature or (3 if args.loss in ("topk_kl", "bild", "dkd", "nkd", "normkd") else 1)
-    soft_t, soft_s = (t, s) if temperature == 1 else (t / temperature, s / temperature)
+    usual = 3 if args.loss in ("topk_kl", "bild", "dkd", "nkd", "normkd") else 1
+    temperature = args.kd_temperature or usual
+    soft_t, soft_s = t, s
+    if temperature != 1:
+        soft_t, soft_s = t / temperature, s / temperature
     match args.loss:
         case "forward_kl":
             return kl(soft_t, soft_s)
@@ -225,7 +262,8 @@ def objective(
     """Each position's part of the loss. `on_answer` and `on_prompt`, [N], are its weights in the two means."""
     loss = torch.zeros_like(on_answer)
     if args.ratio < 1:
-        loss = loss + on_answer * (1 - args.ratio) * F.cross_entropy(s, labels, reduction="none")
+        cross_entropy = F.cross_entropy(s, labels, reduction="none")
+        loss = loss + on_answer * (1 - args.ratio) * cross_entropy
     if t is not None and args.ratio > 0:
         loss = loss + on_answer * args.ratio * divergence(t, s, labels, args)
     if t is not None and args.prompt_kl_weight > 0:
@@ -238,21 +276,45 @@ def objective(
 
 def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
     """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
-    if args.repetition_penalty != 1:
-        seen, penalty = logits.gather(1, history), args.repetition_penalty
-        logits = logits.scatter(1, history, torch.where(seen > 0, seen / penalty, seen * penalty))
+    penalty = args.repetition_penalty
+    if penalty != 1:
+        seen = logits.gather(1, history)
+        lowered = torch.where(seen > 0, seen / penalty, seen * penalty)
+        logits = logits.scatter(1, history, lowered)
     if args.temperature == 0:
         return logits.argmax(-1)
-    if 0 < args.top_k < logits.shape[-1]:
-        logits = logits.masked_fill(logits < logits.topk(args.top_k).values[:, -1:], -math.inf)
+    vocabulary = logits.shape[-1]
+    if 0 < args.top_k < vocabulary:
+        least = logits.topk(args.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least, -math.inf)
     probs = (logits / args.temperature).softmax(-1)
     if args.top_p < 1:
         ranked, order = probs.sort(dim=-1, descending=True, stable=True)
         beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
         probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
     cdf = probs.cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True)[:, 0]
-    return tokens.clamp(max=logits.shape[-1] - 1)  # only reached by NaN, which the loss then reports
+    drawn = uniform[:, None] * cdf[:, -1:]
+    tokens = torch.searchsorted(cdf, drawn, right=True)
+    return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
+
+
+def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
+    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end."""
+    answers = torch.full_like(uniform, -1, dtype=torch.long)
+    rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
+    running = torch.ones_like(rows, dtype=torch.bool)
+    tokens = None
+    for t in range(args.max_new_tokens):
+        logits = decoder.next_logits(tokens)
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
+        answers[rows, t] = tokens.where(running, -1)
+        running &= torch.isin(tokens, stop_ids, invert=True)
+        kept = decoder.drop_finished(running)
+        rows, running = rows[kept], running[kept]
+        tokens, uniform = tokens[kept], uniform[kept]
+        if len(rows) == 0:
+            break
+    return answers
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
@@ -260,24 +322,15 @@ def sample(model: common.Model, examples: Sequence[common.Example], key: Sequenc
 
     Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
     """
-    device, limit = common.device(), args.max_new_tokens
-    draws = [np.random.default_rng([example.place, *key]).random(limit) for example in examples]
-    uniform = torch.tensor(np.array(draws), device=device)  # [B, limit]
-    stop_ids = torch.tensor(model.stop_ids, device=device)
-    answers = torch.full((len(examples), limit), -1, device=device)
-    rows = torch.arange(len(examples), device=device)  # the examples that are still in the decoder
-    running, tokens = torch.ones_like(rows, dtype=torch.bool), None
-    with model.decoder(examples, limit) as decoder:
-        for t in range(limit):
-            if len(rows) == 0:
-                break
-            logits = decoder.next_logits(tokens)
-            tokens = pick(logits, decoder.history, uniform[rows, t], args)
-            answers[rows, t] = tokens.where(running, -1)
-            running &= (tokens[:, None] != stop_ids).all(-1)
-            kept = decoder.drop_finished(running)
-            rows, running, tokens = rows[kept], running[kept], tokens[kept]
-    return [[token for token in answer if token >= 0] for answer in answers.tolist()]
+    limit = args.max_new_tokens
+    stop_ids = common.to_device(model.stop_ids)
+    answers = []
+    for prompts, decoder in model.decoders(examples, limit):  # all at once, if their cache fits in memory
+        draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
+        uniform = common.to_device(np.array(draws), torch.float64)
+        for tokens in _write_answers(decoder, uniform, stop_ids, args).tolist():
+            answers.append([token for token in tokens if token >= 0])
+    return answers
 
 
 def teacher_answers(
@@ -329,18 +382,30 @@ def teacher_answers(
 # --- Training ---
 
 
+def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
+    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
+    if args.parallel == "fsdp":
+        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
+    else:
+        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
+
+
 def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
     weights = list(weights)
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    vectors = [weight for weight in weights if weight.ndim <= 1]
     groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": args.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        {"params": matrices, "weight_decay": args.weight_decay},
+        {"params": vectors, "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, betas=args.betas, fused=True)
 
 
 def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
     """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
-    warmup = int(args.warmup) if args.warmup >= 1 else round(args.warmup * total_steps)
+    warmup = int(args.warmup)
+    if args.warmup < 1:
+        warmup = round(args.warmup * total_steps)
     if step <= warmup:
         return peak * step / warmup
     progress = (step - 1 - warmup) / (total_steps - warmup)
@@ -350,21 +415,34 @@ def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
     }
-    floor = min(peak, 1e-7) if args.schedule in ("cosine", "noam") else 0.0
+    floor = 0.0
+    if args.schedule in ("cosine", "noam"):
+        floor = min(peak, 1e-7)
     return floor + (peak - floor) * shares[args.schedule]
 
 
 def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
     """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
+    weights = []
     for group in optimizer.param_groups:
         group["lr"] = lr
+        weights += group["params"]
     scaler.unscale_(optimizer)
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
     return norm.item()
+
+
+def _count(examples: Sequence[common.Example], batches: Sequence[common.Batch], stop_ids: list[int]) -> common.Scores:
+    """What a step holds, over all ranks."""
+    positions = sum(len(batch.labels) for batch in batches)
+    tokens = sum(batch.answer_tokens for batch in batches)
+    unfinished = sum(not example.answer or example.answer[-1] not in stop_ids for example in examples)
+    return common.sum_over_ranks(
+        {"rows": len(examples), "tokens": tokens, "prompt_tokens": positions - tokens, "unfinished": unfinished}
+    )
 
 
 def train_step(
@@ -376,47 +454,68 @@ def train_step(
     step: int,
     lr: float,
     args: Args,
+    run: common.Run | None = None,
 ) -> common.Scores:
-    # One coin for the whole step and all ranks decides whose answers are used.
-    on_policy = np.random.default_rng([args.seed, step]).random() < args.on_policy
+    """One update of the student. Answers that it samples are logged to `run`."""
+    coin = np.random.default_rng([args.seed, step]).random()  # one for the whole step and all ranks
+    on_policy = coin < args.on_policy
     if on_policy:
         answers = sample(student, examples, (args.seed, step), args)
-        examples = [example.with_answer(answer) for example, answer in zip(examples, answers, strict=True)]
-    batches = common.micro_batches(examples, args.micro_batch_size, whole_prompt=args.prompt_kl_weight > 0)
-    counts = common.sum_over_ranks(
-        {
-            "tokens": sum(batch.answer_tokens for batch in batches),
-            "prompt_tokens": sum(len(batch.labels) - batch.answer_tokens for batch in batches),
-            "unfinished": sum(not set(example.answer[-1:]) & set(student.stop_ids) for example in examples),
-            "rows": len(examples),
-        }
-    )
+        examples = list(map(common.Example.with_answer, examples, answers))
+        if run:
+            run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
+    batches = student.micro_batches(examples, whole_prompt=args.prompt_kl_weight > 0)
+    counts = _count(examples, batches, student.stop_ids)
+    # Gradients are averaged over the ranks, so dividing by this makes a loss the mean over all the step's tokens.
+    tokens_per_rank = counts["tokens"] / common.world_size()
+    # Answers and prompts each have a mean of their own: (Σ answer + Σ prompt * tokens / prompt tokens) / tokens.
+    prompt_weight = counts["tokens"] / max(1, counts["prompt_tokens"])
 
-    total, losses = 0.0, partial(objective, args=args)
+    losses = partial(objective, args=args)
+    sums = common.Sums()
     for batch in student.accumulate(batches):
-        # Answers and prompts each have a mean of their own: (Σ answer + Σ prompt * tokens / prompt tokens) / tokens.
         on_answer = batch.in_answer.float()
-        on_prompt = (1 - on_answer) * counts["tokens"] / max(1, counts["prompt_tokens"])
+        on_prompt = (1 - on_answer) * prompt_weight
         with torch.no_grad():
-            teacher_logits = [teacher(batch)] if args.needs_logits else []
-        student_logits = student(batch, dropout=True)
-        sums = common.chunked(losses, student_logits, batch.labels, on_answer, on_prompt, *teacher_logits)
-        loss = sums["loss"] / counts["tokens"]
-        scaler.scale(loss * common.world_size()).backward()  # The ranks' gradients are averaged; we want their sum.
-        total += loss.item()
+            t = [teacher(batch)] if args.needs_logits else []
+        s = student(batch, dropout=True)
+        loss = common.chunked(losses, s, batch.labels, on_answer, on_prompt, *t)["loss"]
+        loss = loss + s.balancing_loss  # 0, unless the student is a mixture of experts
+        scaler.scale(loss / tokens_per_rank).backward()  # Here DDP or FSDP averages the gradients over the ranks.
+        sums.add(loss=loss)
     grad_norm = update(optimizer, scaler, lr, args)
 
-    metrics = common.sum_over_ranks({"loss": total}) | {"lr": lr, "grad_norm": grad_norm, "on_policy": int(on_policy)}
-    return metrics | {"tokens": int(counts["tokens"]), "hit_limit": counts["unfinished"] / counts["rows"]}
+    return {
+        "loss": common.sum_over_ranks(sums)["loss"] / counts["tokens"],
+        "lr": lr,
+        "grad_norm": grad_norm,
+        "on_policy": int(on_policy),
+        "tokens": int(counts["tokens"]),
+        "hit_limit": counts["unfinished"] / counts["rows"],
+    }
 
 
 # --- Scoring ---
 
 
+def predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
+    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
+    prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
+    predictions = []
+    for seed in args.eval_seeds or [args.seed]:
+        answers = sample(model, prompts, (seed, 0), args)
+        scored = map(partial(common.predict, model=model, seed=seed), prompts, answers)
+        predictions += common.judge_all(list(scored), prompts, args)
+    return predictions
+
+
 def overlap(t: Tensor, s: Tensor, k: int) -> Tensor:
     """The share of the teacher's top k tokens that are in the student's top k, from 0 to 100."""
-    theirs, ours = (logits.topk(min(k, t.shape[-1])).indices for logits in (t, s))
-    return 100 * (theirs[:, :, None] == ours[:, None, :]).any(-1).float().mean(-1)
+    k = min(k, t.shape[-1])
+    theirs = t.topk(k).indices
+    ours = s.topk(k).indices
+    shared = (theirs[:, :, None] == ours[:, None, :]).any(-1)
+    return 100 * shared.float().mean(-1)
 
 
 def _scoring_losses(s: Tensor, labels: Tensor, t: Tensor | None = None, *, args: Args) -> dict[str, Tensor]:
@@ -432,59 +531,87 @@ def evaluate(
     student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """Cross-entropy, the divergence and the overlap on the references, and the scores of the student's answers."""
-    sums: Counter[str] = Counter()
+    losses = partial(_scoring_losses, args=args)
+    sums = common.Sums()
     predictions = []
     for examples in split.shares(args.eval_batch_size):
-        for batch in common.micro_batches([e for e in examples if e.answer or e.learned], args.micro_batch_size):
-            teacher_logits = [teacher(batch)] if teacher else []
-            losses = common.chunked(partial(_scoring_losses, args=args), student(batch), batch.labels, *teacher_logits)
-            sums.update({name: value.item() for name, value in losses.items()} | {"tokens": batch.answer_tokens})
-        prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
-        for seed in (args.eval_seeds or [args.seed]) if generate else []:
-            answers = sample(student, prompts, (seed, 0), args)
-            predictions += [common.predict(e, a, student, seed) for e, a in zip(prompts, answers, strict=True)]
+        answered = [example for example in examples if example.answer or example.learned]
+        for batch in student.micro_batches(answered):
+            t = [teacher(batch)] if teacher else []
+            values = common.chunked(losses, student(batch), batch.labels, *t)
+            sums.add(**values, tokens=batch.answer_tokens)
+        if generate:
+            predictions += predict(student, examples, args)
     predictions = common.gather_predictions(predictions)
-    return {"count": len(split)} | common.token_means(sums) | common.mean_scores(predictions), predictions
+    scores = common.token_means(sums) | common.mean_scores(predictions)
+    return {"count": len(split)} | scores, predictions
 
 
 # --- The run ---
 
 
+def _pair_if_possible(teacher: common.Model, student: common.Model, args: Args) -> bool:
+    """Whether the two's logits are compared. Only --seqkd, which goes through text, can do without."""
+    if student.seq2seq and args.prompt_kl_weight > 0:
+        raise common.Mistake("an encoder-decoder predicts nothing in its prompt, so drop --prompt-kl-weight")
+    alike = teacher.seq2seq == student.seq2seq and not common.tokenizer_difference(teacher, student)
+    compared = alike or args.needs_logits or args.best_metric == "divergence"
+    if compared:
+        common.pair_models(teacher, student)
+    return compared
+
+
+def _score_baselines(
+    run: common.Run, student: common.Model, teacher: common.Model | None, dev: common.Split, args: Args
+) -> None:
+    scores, _ = evaluate(student, teacher, dev, args, args.generates_on_dev)
+    run.report_baseline("untrained", scores)
+    if teacher:
+        generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
+        scores, _ = evaluate(teacher, None, dev, args, generate)
+        run.report_baseline("teacher", scores)
+
+
 def main(args: Args) -> None:
     with common.Run("kd", args) as run:
-        student, teacher = common.Model(args.student, args), common.Model(args.teacher, args, trained=False)
-        must_compare = args.needs_logits or args.best_metric == "divergence"
-        comparable = must_compare or not common.tokenizer_difference(teacher, student)
-        if comparable:
-            common.pair_models(teacher, student)
-        generates = args.seqkd or args.on_policy > 0
-        uses_references = args.on_policy < 1 and not args.seqkd
-        encode = common.Encoder(student, args, needs_answer=uses_references, needs_prompt=generates)
+        student = common.Model(args.student, args, seq2seq=None)
+        teacher = common.Model(args.teacher, args, trained=False, seq2seq=None)
+        yardstick = teacher if _pair_if_possible(teacher, student, args) else None
+        needs_answer = args.on_policy < 1 and not args.seqkd
+        needs_prompt = args.on_policy > 0 or args.seqkd or student.seq2seq
+        encode = common.Encoder(student, args, needs_answer=needs_answer, needs_prompt=needs_prompt)
         data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
-        run.begin(data)
+        run.begin(data, student, teacher)
 
-        teacher.load()
-        train = teacher_answers(teacher, student, data.train, run, args) if args.seqkd and data.train else data.train
+        load(teacher, args)
+        train = data.train
+        if train and args.seqkd:
+            train = teacher_answers(teacher, student, train, run, args)
         if train:
-            common.show_example(train[0].with_answer([]) if args.on_policy == 1 else train[0], student.tokenizer)
-        student.load()
+            first = train[0].with_answer([]) if args.on_policy == 1 else train[0]
+            common.show_example(first, student.tokenizer)
+        load(student, args)
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        score = partial(evaluate, student, teacher if comparable else None)
+        if data.dev and run.needs_baselines and not args.no_baselines:
+            _score_baselines(run, student, yardstick, data.dev, args)
 
         for step in run.steps(len(train), student.weights, [optimizer], scaler):
+            examples = train.step_share(step, args)
             lr = learning_rate(args.lr, step, run.total_steps, args)
-            run.log(step, train_step(student, teacher, optimizer, scaler, train.step_share(step, args), step, lr, args))
+            metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
+            run.log(step, metrics)
             if data.dev and run.eval_due(step):
-                generate = args.best_metric not in ("loss", "divergence")
-                run.report_dev(step, *score(data.dev, args, generate), args.best_metric, student.save)
+                scores, predictions = evaluate(student, yardstick, data.dev, args, args.generates_on_dev)
+                run.report_dev(step, scores, predictions, args.best_metric, student.save)
             run.checkpoint(step)
         run.save_final(student.save)
 
         if data.tests and run.best:
-            student.load(run.best)
+            load(student, args, run.best)
         for name, split in data.tests.items():
-            run.report_test(name, *score(split, args))
+            scores, predictions = evaluate(student, yardstick, split, args)
+            run.report_test(name, scores, predictions)
         run.finish()
 
 

@@ -15,10 +15,10 @@ computes them a few positions at a time, and gives the sum over the positions of
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -29,12 +29,17 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-if __package__ and not TYPE_CHECKING:
+if TYPE_CHECKING or (not __package__ and find_spec("common")):
+    import common  # the file beside this one
+elif __package__ and find_spec(".common", __package__):
     from . import common
 else:
-    import common
+    from plainkd import common  # the installed package, so that a fork is one file
 
+Schedule = Literal["constant", "linear", "cosine", "noam"]
 Direction = Literal["forward", "reverse"]
+Answer = Literal["text", "number", "choice", "python"]
+Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"]
 
 
 @dataclass(kw_only=True)
@@ -51,16 +56,18 @@ class Args(common.Args):
     base_kl: Direction = common.flag("reverse", "reverse is KL(p_P || p_0), forward KL(p_0 || p_P)")
     base_coef: float = common.flag(1.0, "c, the anchor's weight before it fades")
     teacher_dropout: bool = common.flag(False, "turn the teacher's dropout on in phase 2, as the published code does")
+    # Scoring
     exposure_bias: bool = common.flag(False, "report the ExAccErr curve of each --test, or else of the dev rows")
     exposure_samples: int = common.flag(3, "answers per prompt and model for --exposure-bias", low=1)
-    best_metric: Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"] = common.flag(
-        "rougeL", "the dev score that picks best/; loss and divergence skip generating"
+    answer: Answer = common.flag("text", "how `accuracy` judges a prediction. python RUNS it, in no sandbox")
+    program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
+    best_metric: Metric = common.flag(
+        "rougeL", "the dev score that picks best/, or accuracy with --answer; loss and divergence skip generating"
     )
+    no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
     # The optimizers
     lr: float = common.flag(5e-5, "peak learning rate")
-    schedule: Literal["constant", "linear", "cosine", "noam"] = common.flag(
-        "constant", "the rate's shape after warm-up"
-    )
+    schedule: Schedule = common.flag("constant", "the rate's shape after warm-up")
     warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
     weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
     betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
@@ -72,13 +79,23 @@ class Args(common.Args):
     repetition_penalty: float = common.flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
     eval_seeds: tuple[int, ...] = common.flag((), "scores are the mean over these sampling seeds (default: --seed)")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.answer != "text" and self.best_metric == "rougeL":
+            self.best_metric = "accuracy"  # ROUGE says nothing of a value.
+
+    @property
+    def generates_on_dev(self) -> bool:
+        return self.best_metric not in ("loss", "divergence")
+
 
 # --- The method's maths ---
 
 
 def kl(p_logits: Tensor, q_logits: Tensor) -> Tensor:
     """KL(p || q) at each position, from finite logits: [N, V], [N, V] -> [N]."""
-    log_p, log_q = p_logits.float().log_softmax(-1), q_logits.float().log_softmax(-1)
+    log_p = p_logits.float().log_softmax(-1)
+    log_q = q_logits.float().log_softmax(-1)
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
@@ -101,13 +118,19 @@ def student_losses(student: Tensor, prompted: Tensor) -> dict[str, Tensor]:
 def initial_prompt(teacher: common.Model, args: Args) -> nn.Parameter:
     """P, [m, D], which goes before the teacher's input embeddings and takes positions 0 to m - 1."""
     tokenizer = teacher.tokenizer
-    if args.prompt_init in ("pad", "random"):
-        ids = [tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id]
-    elif not (ids := tokenizer.encode(args.prompt_init)):
+    if args.prompt_init not in ("pad", "random"):
+        ids = tokenizer.encode(args.prompt_init)
+    elif tokenizer.pad_token_id is not None:
+        ids = [tokenizer.pad_token_id]
+    else:
+        ids = [tokenizer.eos_token_id]
+    if not ids:
         raise common.Mistake(f"--prompt-init {args.prompt_init!r} has no tokens; give a text, pad or random")
-    vectors = teacher.embed((ids * args.prompt_length)[: args.prompt_length]).float()  # cut, or repeated in a cycle
+    ids = (ids * args.prompt_length)[: args.prompt_length]  # cut, or repeated in a cycle
+    vectors = teacher.embed(ids).float()
     if args.prompt_init == "random":
-        vectors.copy_(torch.randn(vectors.shape, generator=torch.Generator().manual_seed(args.seed)))
+        generator = torch.Generator().manual_seed(args.seed)
+        vectors.copy_(torch.randn(vectors.shape, generator=generator))
     return nn.Parameter(vectors)
 
 
@@ -116,21 +139,45 @@ def initial_prompt(teacher: common.Model, args: Args) -> nn.Parameter:
 
 def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
     """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
-    if args.repetition_penalty != 1:
-        seen, penalty = logits.gather(1, history), args.repetition_penalty
-        logits = logits.scatter(1, history, torch.where(seen > 0, seen / penalty, seen * penalty))
+    penalty = args.repetition_penalty
+    if penalty != 1:
+        seen = logits.gather(1, history)
+        lowered = torch.where(seen > 0, seen / penalty, seen * penalty)
+        logits = logits.scatter(1, history, lowered)
     if args.temperature == 0:
         return logits.argmax(-1)
-    if 0 < args.top_k < logits.shape[-1]:
-        logits = logits.masked_fill(logits < logits.topk(args.top_k).values[:, -1:], -math.inf)
+    vocabulary = logits.shape[-1]
+    if 0 < args.top_k < vocabulary:
+        least = logits.topk(args.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least, -math.inf)
     probs = (logits / args.temperature).softmax(-1)
     if args.top_p < 1:
         ranked, order = probs.sort(dim=-1, descending=True, stable=True)
         beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
         probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
     cdf = probs.cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True)[:, 0]
-    return tokens.clamp(max=logits.shape[-1] - 1)  # only reached by NaN, which the loss then reports
+    drawn = uniform[:, None] * cdf[:, -1:]
+    tokens = torch.searchsorted(cdf, drawn, right=True)
+    return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
+
+
+def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
+    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end."""
+    answers = torch.full_like(uniform, -1, dtype=torch.long)
+    rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
+    running = torch.ones_like(rows, dtype=torch.bool)
+    tokens = None
+    for t in range(args.max_new_tokens):
+        logits = decoder.next_logits(tokens)
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
+        answers[rows, t] = tokens.where(running, -1)
+        running &= torch.isin(tokens, stop_ids, invert=True)
+        kept = decoder.drop_finished(running)
+        rows, running = rows[kept], running[kept]
+        tokens, uniform = tokens[kept], uniform[kept]
+        if len(rows) == 0:
+            break
+    return answers
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
@@ -138,41 +185,44 @@ def sample(model: common.Model, examples: Sequence[common.Example], key: Sequenc
 
     Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
     """
-    device, limit = common.device(), args.max_new_tokens
-    draws = [np.random.default_rng([example.place, *key]).random(limit) for example in examples]
-    uniform = torch.tensor(np.array(draws), device=device)  # [B, limit]
-    stop_ids = torch.tensor(model.stop_ids, device=device)
-    answers = torch.full((len(examples), limit), -1, device=device)
-    rows = torch.arange(len(examples), device=device)  # the examples that are still in the decoder
-    running, tokens = torch.ones_like(rows, dtype=torch.bool), None
-    with model.decoder(examples, limit) as decoder:
-        for t in range(limit):
-            if len(rows) == 0:
-                break
-            logits = decoder.next_logits(tokens)
-            tokens = pick(logits, decoder.history, uniform[rows, t], args)
-            answers[rows, t] = tokens.where(running, -1)
-            running &= (tokens[:, None] != stop_ids).all(-1)
-            kept = decoder.drop_finished(running)
-            rows, running, tokens = rows[kept], running[kept], tokens[kept]
-    return [[token for token in answer if token >= 0] for answer in answers.tolist()]
+    limit = args.max_new_tokens
+    stop_ids = common.to_device(model.stop_ids)
+    answers = []
+    for prompts, decoder in model.decoders(examples, limit):  # all at once, if their cache fits in memory
+        draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
+        uniform = common.to_device(np.array(draws), torch.float64)
+        for tokens in _write_answers(decoder, uniform, stop_ids, args).tolist():
+            answers.append([token for token in tokens if token >= 0])
+    return answers
 
 
 # --- Training ---
 
 
+def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
+    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
+    if args.parallel == "fsdp":
+        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
+    else:
+        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
+
+
 def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
     weights = list(weights)
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    vectors = [weight for weight in weights if weight.ndim <= 1]
     groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": args.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        {"params": matrices, "weight_decay": args.weight_decay},
+        {"params": vectors, "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, betas=args.betas, fused=True)
 
 
 def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
     """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
-    warmup = int(args.warmup) if args.warmup >= 1 else round(args.warmup * total_steps)
+    warmup = int(args.warmup)
+    if args.warmup < 1:
+        warmup = round(args.warmup * total_steps)
     if step <= warmup:
         return peak * step / warmup
     progress = (step - 1 - warmup) / (total_steps - warmup)
@@ -182,16 +232,19 @@ def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
     }
-    floor = min(peak, 1e-7) if args.schedule in ("cosine", "noam") else 0.0
+    floor = 0.0
+    if args.schedule in ("cosine", "noam"):
+        floor = min(peak, 1e-7)
     return floor + (peak - floor) * shares[args.schedule]
 
 
 def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
     """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
+    weights = []
     for group in optimizer.param_groups:
         group["lr"] = lr
+        weights += group["params"]
     scaler.unscale_(optimizer)
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
     scaler.step(optimizer)
     scaler.update()
@@ -215,50 +268,82 @@ def train_step(
 
     # 1. The student answers. Both updates are scored on these answers, never on references.
     answers = sample(student, examples, (args.seed, step), args)
-    answered = [example.with_answer(answer) for example, answer in zip(examples, answers, strict=True)]
-    batches = common.micro_batches(answered, args.micro_batch_size)
-    unfinished = sum(answer[-1] not in student.stop_ids for answer in answers)
-    counts = common.sum_over_ranks({"tokens": sum(map(len, answers)), "rows": len(answers), "unfinished": unfinished})
+    answered = list(map(common.Example.with_answer, examples, answers))
+    batches = student.micro_batches(answered)
+    counts = common.sum_over_ranks(
+        {
+            "rows": len(answers),
+            "tokens": sum(map(len, answers)),
+            "unfinished": sum(answer[-1] not in student.stop_ids for answer in answers),
+        }
+    )
     # Gradients are averaged over the ranks, so dividing by this makes a loss the mean over all the step's tokens.
     tokens_per_rank = counts["tokens"] / common.world_size()
 
     # 2. The prompt draws the teacher toward the student. An anchor to the bare teacher
     #    steadies the first steps, and has faded out by the last.
     anchor = args.base_coef * (1 - step / total_steps)
-    sums: Counter[str] = Counter()
+    objective = partial(prompt_losses, anchor=anchor, args=args)
+    sums = common.Sums()
     for batch in batches:
         with torch.no_grad():
-            q = student(batch)
-            bare = [teacher(batch)] if anchor > 0 else []
+            fixed = [student(batch)]
+            if anchor > 0:
+                fixed.append(teacher(batch))
         prompted = teacher(batch, prefix=soft_prompt, dropout=args.teacher_dropout)
-        losses = common.chunked(partial(prompt_losses, anchor=anchor, args=args), prompted, q, *bare)
-        scaler.scale(losses["loss"] / tokens_per_rank).backward()
-        sums.update({"prompt_loss" if name == "loss" else name: value.item() for name, value in losses.items()})
+        losses = common.chunked(objective, prompted, *fixed)
+        loss = losses.pop("loss")
+        scaler.scale(loss / tokens_per_rank).backward()
+        sums.add(**losses, prompt_loss=loss)
     if common.world_size() > 1:  # DDP and FSDP know nothing of the prompt.
         dist.all_reduce(soft_prompt.grad, dist.ReduceOp.AVG)
-    prompt_lr = learning_rate(args.lr if args.prompt_lr is None else args.prompt_lr, step, total_steps, args)
+    peak = args.lr if args.prompt_lr is None else args.prompt_lr
+    prompt_lr = learning_rate(peak, step, total_steps, args)
     prompt_grad_norm = update(prompt_optimizer, scaler, prompt_lr, args)
 
     # 3. The student learns from the teacher under the *updated* prompt.
     for batch in student.accumulate(batches):
         with torch.no_grad():
             prompted = teacher(batch, prefix=soft_prompt)
-        loss = common.chunked(student_losses, student(batch, dropout=True), prompted)["loss"]
-        scaler.scale(loss / tokens_per_rank).backward()
-        sums.update({"loss": loss.item()})
+        logits = student(batch, dropout=True)
+        loss = common.chunked(student_losses, logits, prompted)["loss"]
+        loss = loss + logits.balancing_loss  # 0, unless the student is a mixture of experts
+        scaler.scale(loss / tokens_per_rank).backward()  # Here DDP or FSDP averages the gradients over the ranks.
+        sums.add(loss=loss)
     lr = learning_rate(args.lr, step, total_steps, args)
     grad_norm = update(student_optimizer, scaler, lr, args)
 
-    metrics = {name: total / counts["tokens"] for name, total in common.sum_over_ranks(sums).items()}
-    metrics |= {"lr": lr, "grad_norm": grad_norm, "prompt_grad_norm": prompt_grad_norm}
-    return metrics | {"tokens": int(counts["tokens"]), "hit_limit": counts["unfinished"] / counts["rows"]}, answers
+    totals = common.sum_over_ranks(sums)
+    means = {name: total / counts["tokens"] for name, total in totals.items()}
+    metrics = means | {
+        "lr": lr,
+        "grad_norm": grad_norm,
+        "prompt_grad_norm": prompt_grad_norm,
+        "tokens": int(counts["tokens"]),
+        "hit_limit": counts["unfinished"] / counts["rows"],
+    }
+    return metrics, answers
 
 
 # --- Scoring ---
 
 
+def predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
+    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
+    prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
+    predictions = []
+    for seed in args.eval_seeds or [args.seed]:
+        answers = sample(model, prompts, (seed, 0), args)
+        scored = map(partial(common.predict, model=model, seed=seed), prompts, answers)
+        predictions += common.judge_all(list(scored), prompts, args)
+    return predictions
+
+
 def _scoring_losses(student: Tensor, bare: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    return {"loss": F.cross_entropy(student, labels, reduction="none"), "divergence": kl(student, bare)}
+    return {
+        "loss": F.cross_entropy(student, labels, reduction="none"),
+        "divergence": kl(student, bare),
+    }
 
 
 @torch.no_grad()
@@ -266,17 +351,18 @@ def evaluate(
     student: common.Model, teacher: common.Model, split: common.Split, args: Args, generate: bool = True
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """Cross-entropy and KL(q || p_0) on the references, and the scores of the student's own answers."""
-    sums: Counter[str] = Counter()
+    sums = common.Sums()
     predictions = []
     for examples in split.shares(args.eval_batch_size):
-        for batch in common.micro_batches([e for e in examples if e.answer or e.learned], args.micro_batch_size):
+        answered = [example for example in examples if example.answer or example.learned]
+        for batch in student.micro_batches(answered):
             losses = common.chunked(_scoring_losses, student(batch), teacher(batch), batch.labels)
-            sums.update({name: value.item() for name, value in losses.items()} | {"tokens": batch.answer_tokens})
-        for seed in (args.eval_seeds or [args.seed]) if generate else []:
-            answers = sample(student, examples, (seed, 0), args)
-            predictions += [common.predict(e, a, student, seed) for e, a in zip(examples, answers, strict=True)]
+            sums.add(**losses, tokens=batch.answer_tokens)
+        if generate:
+            predictions += predict(student, examples, args)
     predictions = common.gather_predictions(predictions)
-    return {"count": len(split)} | common.token_means(sums) | common.mean_scores(predictions), predictions
+    scores = common.token_means(sums) | common.mean_scores(predictions)
+    return {"count": len(split)} | scores, predictions
 
 
 def _stepwise_kl(
@@ -286,11 +372,28 @@ def _stepwise_kl(
     errors = torch.full((len(answered), args.max_new_tokens), math.nan, dtype=torch.float64)
     for rows in common.split_in_step(range(len(answered)), args.micro_batch_size):
         batch = common.Batch([answered[row] for row in rows])
-        p, q = teacher(batch).hidden, student(batch).hidden
-        for i, row in enumerate(rows):  # An answer at a time keeps the logits small.
-            steps = kl(teacher.head(p[batch.row == i]), student.head(q[batch.row == i]))
-            errors[row, : len(steps)] = steps.cpu()
+        values = common.per_position(lambda p, q: {"kl": kl(p, q)}, teacher(batch), student(batch))
+        lengths = [len(answered[row].answer) for row in rows]
+        for row, steps in zip(rows, values["kl"].cpu().split(lengths), strict=False):  # A rank may have no rows.
+            errors[row, : len(steps)] = steps
     return errors
+
+
+def _accumulated_kl(
+    author: common.Model, student: common.Model, teacher: common.Model, split: common.Split, args: Args
+) -> list[float]:
+    """For each l, the sum of KL(p_0 || q) over the first l steps of the author's answers."""
+    total = torch.zeros(args.max_new_tokens, dtype=torch.float64)
+    for examples in split.shares(args.eval_batch_size):
+        errors = []
+        for draw in range(args.exposure_samples):
+            answers = sample(author, examples, (args.seed, 0, draw), args)
+            answered = list(map(common.Example.with_answer, examples, answers))
+            errors.append(_stepwise_kl(student, teacher, answered, args))
+        means = torch.stack(errors).nanmean(0)  # over those of a prompt's answers that are still running
+        total += means.nansum(0)
+    total = torch.stack(common.gather(total)).sum(0)
+    return total.cumsum(0).tolist()
 
 
 @torch.no_grad()
@@ -299,23 +402,34 @@ def exposure_bias(student: common.Model, teacher: common.Model, split: common.Sp
 
     Both add up KL(p_0 || q) over an answer's first l steps: R along the student's answers, E along the teacher's.
     """
-
-    def accumulated(author: common.Model) -> list[float]:
-        total = torch.zeros(args.max_new_tokens, dtype=torch.float64)
-        for examples in split.shares(args.eval_batch_size):
-            errors = []
-            for draw in range(args.exposure_samples):
-                answers = sample(author, examples, (args.seed, 0, draw), args)
-                answered = [example.with_answer(answer) for example, answer in zip(examples, answers, strict=True)]
-                errors.append(_stepwise_kl(student, teacher, answered, args))
-            total += torch.stack(errors).nanmean(0).nansum(0)  # A step's mean is over a prompt's answers still running.
-        return torch.stack(common.gather(total)).sum(0).cumsum(0).tolist()
-
-    curve = enumerate(zip(accumulated(student), accumulated(teacher), strict=True), 1)
-    return {f"exaccerr/{length}": 100 * (r - e) / e for length, (r, e) in curve if e > 0}
+    along_student = _accumulated_kl(student, student, teacher, split, args)
+    along_teacher = _accumulated_kl(teacher, student, teacher, split, args)
+    curve = {}
+    for length, (r, e) in enumerate(zip(along_student, along_teacher, strict=True), 1):
+        if e > 0:
+            curve[f"exaccerr/{length}"] = 100 * (r - e) / e
+    return curve
 
 
 # --- The run ---
+
+
+def _score_baselines(
+    run: common.Run, student: common.Model, teacher: common.Model, dev: common.Split, args: Args
+) -> None:
+    scores, _ = evaluate(student, teacher, dev, args, args.generates_on_dev)
+    run.report_baseline("untrained", scores)
+    generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
+    scores, _ = evaluate(teacher, teacher, dev, args, generate)
+    run.report_baseline("teacher", scores)
+
+
+def _save(student: common.Model, soft_prompt: nn.Parameter, folder: Path) -> None:
+    student.save(folder)
+    if common.rank() == 0:
+        tensors = {"prompt": soft_prompt.detach().cpu()}
+        version = {"format_version": str(common.FORMAT_VERSION)}
+        save_file(tensors, folder / "teacher_prompt.safetensors", version)
 
 
 def main(args: Args) -> None:
@@ -327,42 +441,42 @@ def main(args: Args) -> None:
         data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
         if args.exposure_bias and not (data.tests or data.dev):
             raise common.Mistake("--exposure-bias needs rows to measure it on; give --test")
-        run.begin(data)
+        run.begin(data, student, teacher)
         if data.train:
             common.show_example(data.train[0].with_answer([]), student.tokenizer)
 
-        teacher.load()
-        student.load()
+        load(teacher, args)
+        load(student, args)
         soft_prompt = initial_prompt(teacher, args)
+        weights = student.weights | {"soft_prompt": soft_prompt}
         optimizers = [adamw([soft_prompt], args), adamw(student.weights.values(), args)]
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
+        save = partial(_save, student, soft_prompt)
+        if data.dev and run.needs_baselines and not args.no_baselines:
+            _score_baselines(run, student, teacher, data.dev, args)
 
-        def save(folder: Path) -> None:
-            student.save(folder)
-            if common.rank() == 0:
-                version = {"format_version": str(common.FORMAT_VERSION)}
-                save_file({"prompt": soft_prompt.detach().cpu()}, folder / "teacher_prompt.safetensors", version)
-
-        for step in run.steps(len(data.train), student.weights | {"soft_prompt": soft_prompt}, optimizers, scaler):
+        for step in run.steps(len(data.train), weights, optimizers, scaler):
             examples = data.train.step_share(step, args)
             metrics, answers = train_step(
                 student, teacher, soft_prompt, optimizers, scaler, examples, step, run.total_steps, args
             )
             run.log(step, metrics)
-            if answers and (step - 1) % max(5, run.total_steps // 20) == 0:
-                common.say(f"  ...{examples[0].text[-100:]!r}\n  -> {student.tokenizer.decode(answers[0])[:300]!r}")
+            run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
             if data.dev and run.eval_due(step):
-                generate = args.best_metric not in ("loss", "divergence")
-                run.report_dev(step, *evaluate(student, teacher, data.dev, args, generate), args.best_metric, save)
+                scores, predictions = evaluate(student, teacher, data.dev, args, args.generates_on_dev)
+                run.report_dev(step, scores, predictions, args.best_metric, save)
             run.checkpoint(step)
         run.save_final(save)
 
-        final_splits = data.tests or ({"dev": data.dev} if data.dev and args.exposure_bias else {})
+        final_splits = data.tests
+        if data.dev and args.exposure_bias and not data.tests:
+            final_splits = {"dev": data.dev}
         if final_splits and run.best:
-            student.load(run.best)
+            load(student, args, run.best)
         for name, split in final_splits.items():
             scores, predictions = evaluate(student, teacher, split, args)
-            scores |= exposure_bias(student, teacher, split, args) if args.exposure_bias else {}
+            if args.exposure_bias:
+                scores |= exposure_bias(student, teacher, split, args)
             run.report_test(name, scores, predictions)
         run.finish()
 

@@ -17,6 +17,8 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -24,10 +26,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if __package__ and not TYPE_CHECKING:
+if TYPE_CHECKING or (not __package__ and find_spec("common")):
+    import common  # the file beside this one
+elif __package__ and find_spec(".common", __package__):
     from . import common
 else:
-    import common
+    from plainkd import common  # the installed package, so that a fork is one file
+
+Schedule = Literal["constant", "linear", "cosine", "noam"]
 
 TEMPLATE = "Query: {query}\nDocument: {document}\nDoes the document answer the query?"
 
@@ -45,9 +51,7 @@ class Args(common.Args):
     )
     # The optimizer
     lr: float = common.flag(1e-4, "peak learning rate; the parameter-efficient modes want 1e-3 or more")
-    schedule: Literal["constant", "linear", "cosine", "noam"] = common.flag(
-        "constant", "the rate's shape after warm-up"
-    )
+    schedule: Schedule = common.flag("constant", "the rate's shape after warm-up")
     warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
     weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
     betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
@@ -57,6 +61,8 @@ class Args(common.Args):
         super().__post_init__()
         if self.target != "auto" or self.labels:
             raise common.Mistake("ranking has no --target or --labels; to name the label's field, use --columns")
+        if self.micro_batch_tokens:
+            raise common.Mistake("ranking cuts a step by pairs: give --micro-batch-size, not --micro-batch-tokens")
         if self.template != "auto" and self.template.lower().count("{document}") != 1:
             raise common.Mistake(f"--template {self.template!r} must hold {{document}} once, like {TEMPLATE!r}")
 
@@ -72,8 +78,17 @@ def pair_loss(better: Tensor, worse: Tensor, temperature: float) -> Tensor:
 def relevance(model: common.Model, examples: Sequence[common.Example], dropout: bool = False) -> Tensor:
     """f of each example, whose one answer token is the relevant one."""
     batch = common.Batch(examples)
-    logits = model.head(model(batch, dropout=dropout).hidden)  # [examples, V]
+    hidden = model(batch, dropout=dropout).hidden
+    logits = model.head(hidden)  # [examples, V]
     return logits.gather(1, batch.labels[:, None])[:, 0]
+
+
+def _gain(labels: Sequence[float]) -> float:
+    """The discounted gain of the first ten documents."""
+    total = 0.0
+    for place, label in enumerate(labels[:10], 1):
+        total += max(label, 0) / math.log2(place + 1)
+    return total
 
 
 def query_scores(labels: Sequence[float], scores: Sequence[float], unranked: Sequence[float] = ()) -> common.Scores:
@@ -88,47 +103,59 @@ def query_scores(labels: Sequence[float], scores: Sequence[float], unranked: Seq
     judged = sorted([*labels, *unranked], reverse=True)
     hits = [place for place, label in enumerate(ranked, 1) if label > 0]
 
-    def gain(order: Sequence[float]) -> float:
-        return sum(max(label, 0) / math.log2(place + 1) for place, label in enumerate(order[:10], 1))
-
     if not hits:
         return {"mrr": 0.0, "map": 0.0, "ndcg@10": 0.0}
     precisions = [found / place for found, place in enumerate(hits, 1)]
+    relevant = sum(label > 0 for label in judged)
     return {
         "mrr": 100 / hits[0],
-        "map": 100 * sum(precisions) / sum(label > 0 for label in judged),
-        "ndcg@10": 100 * gain(ranked) / gain(judged),
+        "map": 100 * sum(precisions) / relevant,
+        "ndcg@10": 100 * _gain(ranked) / _gain(judged),
     }
 
 
 # --- Rows and pairs ---
 
+_FIELDS = ("query_id", "document_id", "query", "document", "label", "pos", "neg")
+
 
 def _is_list(row: common.Row) -> bool:
     """Whether the documents are in `pos` and `neg`. In a table of both layouts, the filled cells decide."""
     sides = [row[name] for name in ("pos", "neg") if name in row]
-    return bool(sides) and ("document" not in row or any(common.as_text(side or "").strip() for side in sides))
+    if "document" not in row:
+        return bool(sides)
+    return any(common.as_text(side or "").strip() for side in sides)
+
+
+def _grade(label: object) -> float | None:
+    text = common.as_text(label).strip().lower()
+    if not text:
+        return None
+    try:
+        grade = float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
+        grade = math.nan
+    if not math.isfinite(grade):
+        raise common.Mistake(f"the label {text[:50]!r} is not a number; use 0 for irrelevant and more for better")
+    return grade
 
 
 def _candidates(row: common.Row) -> list[tuple[str, float | None]]:
     """A row's documents, each with its label if it has one."""
-    if "query" in row and _is_list(row):
-        lists = [(row.get(name) or [], label) for name, label in (("pos", 1.0), ("neg", 0.0))]
-        found = [(text, label) for texts, label in lists for text in (texts if isinstance(texts, list) else [texts])]
-        return [(common.as_text(text), label) for text, label in found]
-    if "query" not in row or "document" not in row:
+    if "query" not in row or not (_is_list(row) or "document" in row):
         raise common.Mistake(
             f"found the fields {list(row)}, but ranking needs query with pos and neg, or with document and label. "
             "Rename them with --columns NEW=OLD"
         )
-    label = common.as_text(row.get("label")).strip().lower()
-    try:
-        grade = float({"true": "1", "false": "0"}.get(label, label)) if label else None
-    except ValueError:
-        grade = math.nan
-    if grade is not None and not math.isfinite(grade):
-        raise common.Mistake(f"the label {label[:50]!r} is not a number; use 0 for irrelevant and more for better")
-    return [(common.as_text(row["document"]), grade)]
+    if not _is_list(row):
+        return [(common.as_text(row["document"]), _grade(row.get("label")))]
+    found: list[tuple[str, float | None]] = []
+    for name, label in (("pos", 1.0), ("neg", 0.0)):
+        texts = row.get(name) or []
+        if not isinstance(texts, list):
+            texts = [texts]
+        found += [(common.as_text(text), label) for text in texts]
+    return found
 
 
 @dataclass
@@ -137,15 +164,23 @@ class CandidateEncoder:
 
     model: common.Model
     args: Args
+    pure = True  # It remembers nothing from row to row, so rows can be shared out among processes.
 
     def __post_init__(self) -> None:
         self._token = self.model.single_token(self.args.relevant_token, "--relevant-token")
 
     def __call__(self, row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
-        examples, candidates = [], _candidates(row)
+        candidates = _candidates(row)
         if not candidates:
             notes["dropped for having no document"] += 1
-        list_id = {"list_id": zlib.crc32(json.dumps(candidates).encode())} if _is_list(row) else {}
+        names = [name for name in ("query_id", "document_id", "query") if name in row]
+        query: common.Row = {name: common.as_text(row[name]) for name in names}
+        list_id = {}
+        if _is_list(row):
+            list_id["list_id"] = zlib.crc32(json.dumps(candidates).encode())
+        columns = {name: value for name, value in row.items() if name not in _FIELDS}
+
+        examples = []
         for document, label in candidates:
             if training and label is None:
                 notes["dropped for having no label"] += 1
@@ -153,30 +188,31 @@ class CandidateEncoder:
             ids, whole = self._fit(row, document)
             if not whole:
                 notes["with the document shortened"] += 1
-            fields: common.Row = {
-                name: common.as_text(row[name]) for name in ("query_id", "document_id") if name in row
-            }
-            fields |= {"query": common.as_text(row["query"]), "document": document, "label": label}
-            examples.append(common.Example(ids, [self._token], row=fields | list_id))
+            fields = query | {"document": document, "label": label} | list_id
+            examples.append(common.Example(ids, [self._token], row=fields, columns=columns))
         return examples
 
     def _fit(self, row: common.Row, document: str) -> tuple[list[int], bool]:
         """The input's ids. One that is too long loses the end of its document, never the query or the closing cue."""
-        template, budget = TEMPLATE if self.args.template == "auto" else self.args.template, self.args.max_prompt_length
+        template = TEMPLATE if self.args.template == "auto" else self.args.template
+        budget = self.args.max_prompt_length
 
         def encode(characters: int) -> list[int]:
-            return self.model.tokenizer.encode(
-                common.fill_template(template, row | {"document": document[:characters]})
-            )
+            text = common.fill_template(template, row | {"document": document[:characters]})
+            return self.model.tokenizer.encode(text)
 
-        if len(ids := encode(len(document))) <= budget:
+        ids = encode(len(document))
+        if len(ids) <= budget:
             return ids, True
         if len(encode(0)) >= budget:
             raise common.Mistake(f"the query and the template alone fill --max-prompt-length {budget}; raise it")
         fits, too_long = 0, len(document)
         while too_long - fits > 1:
             middle = (fits + too_long) // 2
-            fits, too_long = (middle, too_long) if len(encode(middle)) <= budget else (fits, middle)
+            if len(encode(middle)) <= budget:
+                fits = middle
+            else:
+                too_long = middle
         return encode(fits), False
 
 
@@ -189,13 +225,17 @@ class Pairs:
     """An epoch has a pair for each document that outranks another of its query. The worse one is drawn anew."""
 
     def __init__(self, candidates: common.Split) -> None:
-        rows = (candidates[i].row for i in range(len(candidates)))
-        keys = ((hashlib.sha256(_query_of(row).encode()).digest(), row["label"]) for row in rows)
-        judged = np.fromiter(keys, dtype=[("query", "S16"), ("label", float)])  # a few bytes each, and no text
+        self._candidates = candidates
+        judged = np.empty(len(candidates), dtype=[("query", "S16"), ("label", float)])  # a few bytes each, and no text
+        for i in range(len(candidates)):
+            row = candidates[i].row
+            query = hashlib.sha256(_query_of(row).encode())
+            judged[i] = query.digest(), row["label"]
         # Sorted by query and then label, the candidates worse than i are order[query_start[i] : label_start[i]].
-        self._candidates, self._order = candidates, judged.argsort(kind="stable")
-        self._query_start = judged["query"][self._order].searchsorted(judged["query"])
-        self._label_start = judged[self._order].searchsorted(judged)
+        self._order = judged.argsort(kind="stable")
+        ordered = judged[self._order]
+        self._query_start = ordered["query"].searchsorted(judged["query"])
+        self._label_start = ordered.searchsorted(judged)
         self._better = np.flatnonzero(self._label_start > self._query_start)  # the candidates that have a worse one
 
     def __len__(self) -> int:
@@ -206,27 +246,40 @@ class Pairs:
         pairs = []
         for place, index in common.step_indices(len(self), step, args):
             better = int(self._better[index])
-            all_worse = self._order[self._query_start[better] : self._label_start[better]]
-            worse = np.random.default_rng([place, args.seed, step]).choice(all_worse)
-            pairs.append((self._candidates[better], self._candidates[int(worse)]))
+            start, end = self._query_start[better], self._label_start[better]
+            generator = np.random.default_rng([place, args.seed, step])
+            worse = int(generator.choice(self._order[start:end]))
+            pairs.append((self._candidates[better], self._candidates[worse]))
         return pairs
 
 
 # --- Training ---
 
 
+def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
+    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
+    if args.parallel == "fsdp":
+        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
+    else:
+        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
+
+
 def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
     weights = list(weights)
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    vectors = [weight for weight in weights if weight.ndim <= 1]
     groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": args.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        {"params": matrices, "weight_decay": args.weight_decay},
+        {"params": vectors, "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, betas=args.betas, fused=True)
 
 
 def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
     """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
-    warmup = int(args.warmup) if args.warmup >= 1 else round(args.warmup * total_steps)
+    warmup = int(args.warmup)
+    if args.warmup < 1:
+        warmup = round(args.warmup * total_steps)
     if step <= warmup:
         return peak * step / warmup
     progress = (step - 1 - warmup) / (total_steps - warmup)
@@ -236,21 +289,28 @@ def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
     }
-    floor = min(peak, 1e-7) if args.schedule in ("cosine", "noam") else 0.0
+    floor = 0.0
+    if args.schedule in ("cosine", "noam"):
+        floor = min(peak, 1e-7)
     return floor + (peak - floor) * shares[args.schedule]
 
 
 def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
     """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
+    weights = []
     for group in optimizer.param_groups:
         group["lr"] = lr
+        weights += group["params"]
     scaler.unscale_(optimizer)
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
     return norm.item()
+
+
+def _longer_input(pair: tuple[common.Example, common.Example]) -> int:
+    return max(len(example.prompt) for example in pair)
 
 
 def train_step(
@@ -262,15 +322,26 @@ def train_step(
     args: Args,
 ) -> common.Scores:
     count = sum(common.gather(len(pairs)))
-    ordered = sorted(pairs, key=lambda pair: max(len(example.prompt) for example in pair))  # for less padding
-    total = 0.0
-    for part in model.accumulate(common.split_in_step(ordered, args.micro_batch_size)):
-        scores = relevance(model, [example for pair in part for example in pair], dropout=True).view(-1, 2)  # [P, 2]
-        loss = pair_loss(scores[:, 0], scores[:, 1], args.rank_temperature).sum() / count
-        scaler.scale(loss * common.world_size()).backward()  # The ranks' gradients are averaged; we want their sum.
-        total += loss.item()
+    ordered = sorted(pairs, key=_longer_input)  # for less padding
+    parts = common.split_in_step(ordered, args.micro_batch_size)
+
+    sums = common.Sums()
+    for part in model.accumulate(parts):
+        examples = [example for pair in part for example in pair]
+        scores = relevance(model, examples, dropout=True)
+        better, worse = scores.view(-1, 2).T
+        loss = pair_loss(better, worse, args.rank_temperature).sum() / count
+        # Here DDP or FSDP averages the gradients over the ranks. We want their sum.
+        scaler.scale(loss * common.world_size()).backward()
+        sums.add(loss=loss)
     grad_norm = update(optimizer, scaler, lr, args)
-    return common.sum_over_ranks({"loss": total}) | {"lr": lr, "grad_norm": grad_norm, "tokens": 2 * count}
+
+    return {
+        "loss": common.sum_over_ranks(sums)["loss"],
+        "lr": lr,
+        "grad_norm": grad_norm,
+        "tokens": 2 * count,
+    }
 
 
 # --- Scoring ---
@@ -290,25 +361,45 @@ def _tell_twins_apart(rows: Iterable[common.Row]) -> None:
         row["list_id"] += repeats[query] << 32  # above the bits of the checksum
 
 
+def _pair_sums(judged: Sequence[common.Row], temperature: float) -> common.Sums:
+    """Over one query's pairs: their number, their loss, and how many are in the right order. A tie is wrong."""
+    labels = torch.tensor([row["label"] for row in judged], dtype=torch.float64)
+    scores = torch.tensor([row["score"] for row in judged], dtype=torch.float64)
+    sums = common.Sums()
+    for label, better in zip(labels, scores, strict=True):  # one at a time, since all pairs at once may not fit
+        worse = scores[labels < label]
+        loss = pair_loss(better, worse, temperature).sum()
+        right = (better > worse).sum()
+        sums.add(pairs=len(worse), loss=loss.item(), right=right.item())
+    return sums
+
+
 def ranking_scores(rows: Sequence[common.Row], temperature: float) -> common.Scores:
     """Loss and accuracy over all pairs within a query, and the other scores as means over the judged queries."""
     queries = defaultdict(list)
     for row in rows:
         queries[_query_of(row)].append(row)
-    judged = [group for group in queries.values() if any(row["label"] is not None for row in group)]
-    by_query, loss, right, pairs = [], 0.0, 0, 0
-    for group in judged:
+    by_pair = common.Sums()
+    by_query = common.Sums()
+    judged_queries = 0
+    for group in queries.values():
+        judged = [row for row in group if row["label"] is not None]
+        if not judged:
+            continue
         # As in trec_eval, a document that nobody judged is irrelevant. It makes no pair, though.
-        by_query.append(query_scores([row["label"] or 0 for row in group], [row["score"] for row in group]))
-        known = [(row["label"], row["score"]) for row in group if row["label"] is not None]
-        labels, scores = torch.tensor(known, dtype=torch.float64).T
-        better, worse = (scores[side] for side in torch.where(labels[:, None] > labels[None, :]))
-        loss += pair_loss(better, worse, temperature).sum().item()
-        right, pairs = right + int((better > worse).sum()), pairs + len(better)  # A tie is wrong.
+        labels = [row["label"] or 0 for row in group]
+        scores = [row["score"] for row in group]
+        by_query.add(**query_scores(labels, scores))
+        by_pair.add(**_pair_sums(judged, temperature))
+        judged_queries += 1
+
     result: common.Scores = {"count": len(rows), "queries": len(queries)}
-    if pairs:
-        result |= {"loss": loss / pairs, "pair_accuracy": 100 * right / pairs}
-    return result | {name: sum(q[name] for q in by_query) / len(judged) for name in (by_query[0] if judged else ())}
+    if by_pair.get("pairs"):
+        result["loss"] = by_pair["loss"] / by_pair["pairs"]
+        result["pair_accuracy"] = 100 * by_pair["right"] / by_pair["pairs"]
+    for name, total in by_query.items():
+        result[name] = total / judged_queries
+    return result
 
 
 @torch.no_grad()
@@ -317,11 +408,13 @@ def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[comm
     for examples in split.shares(args.eval_batch_size):
         examples.sort(key=lambda example: len(example.prompt))
         for part in common.split_in_step(examples, args.micro_batch_size):
-            for example, score in zip(part, relevance(model, part).tolist(), strict=True):
+            scores = relevance(model, part).tolist()
+            for example, score in zip(part, scores, strict=True):
                 predictions.append(common.Prediction(example.place, example.row, {"score": score}))
     predictions = common.gather_predictions(predictions)
-    _tell_twins_apart(p.shown for p in predictions if "list_id" in p.shown)
-    return ranking_scores([p.shown | p.scores for p in predictions], args.rank_temperature), predictions
+    _tell_twins_apart(found.shown for found in predictions if "list_id" in found.shown)
+    rows = [found.shown | found.scores for found in predictions]
+    return ranking_scores(rows, args.rank_temperature), predictions
 
 
 # --- The run ---
@@ -330,31 +423,36 @@ def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[comm
 def main(args: Args) -> None:
     with common.Run("rank_ft", args) as run:
         model = common.Model(args.model, args, seq2seq=True)
-        data = common.load_data(args, CandidateEncoder(model, args), run.scratch, sample="ranking.jsonl")
+        encode = CandidateEncoder(model, args)
+        data = common.load_data(args, encode, run.scratch, sample="ranking.jsonl")
         pairs = Pairs(data.train)
         if data.train and not pairs:
             raise common.Mistake("--train has no pair to learn from: no query has two documents with different labels")
-        run.begin(data)
+        run.begin(data, model, rows=len(pairs))
         if data.train:
             common.say(f"{len(pairs):,} pairs an epoch.")
             common.show_example(data.train[0], model.tokenizer)
 
-        model.load()
+        load(model, args)
         optimizer = adamw(model.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
 
         for step in run.steps(len(pairs), model.weights, [optimizer], scaler):
+            share = pairs.step_share(step, args)
             lr = learning_rate(args.lr, step, run.total_steps, args)
-            run.log(step, train_step(model, optimizer, scaler, pairs.step_share(step, args), lr, args))
+            metrics = train_step(model, optimizer, scaler, share, lr, args)
+            run.log(step, metrics)
             if data.dev and run.eval_due(step):
-                run.report_dev(step, *evaluate(model, data.dev, args), args.best_metric, model.save)
+                scores, predictions = evaluate(model, data.dev, args)
+                run.report_dev(step, scores, predictions, args.best_metric, model.save)
             run.checkpoint(step)
         run.save_final(model.save)
 
         if data.tests and run.best:
-            model.load(run.best)
+            load(model, args, run.best)
         for name, split in data.tests.items():
-            run.report_test(name, *evaluate(model, split, args))
+            scores, predictions = evaluate(model, split, args)
+            run.report_test(name, scores, predictions)
         run.finish()
 
 

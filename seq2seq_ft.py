@@ -11,14 +11,16 @@ computes them a few positions at a time, and gives the sum over the positions of
 """
 
 import ast
-import importlib.util
 import math
 import operator
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass
 from functools import partial
+from importlib.util import find_spec
+from itertools import zip_longest
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -26,11 +28,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if __package__ and not TYPE_CHECKING:
+if TYPE_CHECKING or (not __package__ and find_spec("common")):
+    import common  # the file beside this one
+elif __package__ and find_spec(".common", __package__):
     from . import common
 else:
-    import common
+    from plainkd import common  # the installed package, so that a fork is one file
 
+Schedule = Literal["constant", "linear", "cosine", "noam"]
 Metric = Literal["rouge1", "rouge2", "rougeL", "exact_match", "accuracy", "f1", "bleu", "distinct", "equation"]
 BestMetric = Literal["rouge1", "rouge2", "rougeL", "exact_match", "accuracy", "f1", "bleu", "equation", "loss"]
 
@@ -51,9 +56,7 @@ class Args(common.Args):
     )
     # The optimizer
     lr: float = common.flag(3e-4, "peak learning rate; the parameter-efficient modes want 1e-3 or more")
-    schedule: Literal["constant", "linear", "cosine", "noam"] = common.flag(
-        "constant", "the rate's shape after warm-up"
-    )
+    schedule: Schedule = common.flag("constant", "the rate's shape after warm-up")
     warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
     weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
     betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
@@ -73,7 +76,7 @@ class Args(common.Args):
             )
         if self.temperature == 0 and (self.top_k or self.top_p < 1):
             common.warn("--top-k and --top-p do nothing at --temperature 0; to sample, give --temperature 1")
-        if self.wants("bleu") and not importlib.util.find_spec("sacrebleu"):
+        if self.wants("bleu") and not find_spec("sacrebleu"):
             raise common.Mistake("--metrics bleu needs a package: pip install sacrebleu")
 
     def wants(self, metric: str) -> bool:
@@ -85,13 +88,17 @@ class Args(common.Args):
 
 def losses(logits: Tensor, labels: Tensor, weights: Tensor, smoothing: float = 0.0) -> dict[str, Tensor]:
     """-log q(y) at each position, times its weight: [N, V], [N], [N] -> [N]."""
-    return {"loss": weights * F.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=smoothing)}
+    loss = F.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=smoothing)
+    return {"loss": weights * loss}
 
 
 def position_weights(batch: common.Batch, mean: str) -> Tensor:
     """[N]. For a sample mean, the weights of each example add up to 1."""
     ones = torch.ones_like(batch.labels, dtype=torch.float32)
-    return ones if mean == "token" else ones / batch.row.bincount()[batch.row]
+    if mean == "token":
+        return ones
+    lengths = batch.per_answer(ones)  # [B]
+    return ones / lengths[batch.row]
 
 
 # --- Sampling ---
@@ -99,21 +106,45 @@ def position_weights(batch: common.Batch, mean: str) -> Tensor:
 
 def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
     """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
-    if args.repetition_penalty != 1:
-        seen, penalty = logits.gather(1, history), args.repetition_penalty
-        logits = logits.scatter(1, history, torch.where(seen > 0, seen / penalty, seen * penalty))
+    penalty = args.repetition_penalty
+    if penalty != 1:
+        seen = logits.gather(1, history)
+        lowered = torch.where(seen > 0, seen / penalty, seen * penalty)
+        logits = logits.scatter(1, history, lowered)
     if args.temperature == 0:
         return logits.argmax(-1)
-    if 0 < args.top_k < logits.shape[-1]:
-        logits = logits.masked_fill(logits < logits.topk(args.top_k).values[:, -1:], -math.inf)
+    vocabulary = logits.shape[-1]
+    if 0 < args.top_k < vocabulary:
+        least = logits.topk(args.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least, -math.inf)
     probs = (logits / args.temperature).softmax(-1)
     if args.top_p < 1:
         ranked, order = probs.sort(dim=-1, descending=True, stable=True)
         beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
         probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
     cdf = probs.cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True)[:, 0]
-    return tokens.clamp(max=logits.shape[-1] - 1)  # only reached by NaN, which the loss then reports
+    drawn = uniform[:, None] * cdf[:, -1:]
+    tokens = torch.searchsorted(cdf, drawn, right=True)
+    return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
+
+
+def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
+    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end."""
+    answers = torch.full_like(uniform, -1, dtype=torch.long)
+    rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
+    running = torch.ones_like(rows, dtype=torch.bool)
+    tokens = None
+    for t in range(args.max_new_tokens):
+        logits = decoder.next_logits(tokens)
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
+        answers[rows, t] = tokens.where(running, -1)
+        running &= torch.isin(tokens, stop_ids, invert=True)
+        kept = decoder.drop_finished(running)
+        rows, running = rows[kept], running[kept]
+        tokens, uniform = tokens[kept], uniform[kept]
+        if len(rows) == 0:
+            break
+    return answers
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
@@ -121,24 +152,26 @@ def sample(model: common.Model, examples: Sequence[common.Example], key: Sequenc
 
     Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
     """
-    device, limit = common.device(), args.max_new_tokens
-    draws = [np.random.default_rng([example.place, *key]).random(limit) for example in examples]
-    uniform = torch.tensor(np.array(draws), device=device)  # [B, limit]
-    stop_ids = torch.tensor(model.stop_ids, device=device)
-    answers = torch.full((len(examples), limit), -1, device=device)
-    rows = torch.arange(len(examples), device=device)  # the examples that are still in the decoder
-    running, tokens = torch.ones_like(rows, dtype=torch.bool), None
-    with model.decoder(examples, limit) as decoder:
-        for t in range(limit):
-            if len(rows) == 0:
-                break
-            logits = decoder.next_logits(tokens)
-            tokens = pick(logits, decoder.history, uniform[rows, t], args)
-            answers[rows, t] = tokens.where(running, -1)
-            running &= (tokens[:, None] != stop_ids).all(-1)
-            kept = decoder.drop_finished(running)
-            rows, running, tokens = rows[kept], running[kept], tokens[kept]
-    return [[token for token in answer if token >= 0] for answer in answers.tolist()]
+    limit = args.max_new_tokens
+    stop_ids = common.to_device(model.stop_ids)
+    answers = []
+    for prompts, decoder in model.decoders(examples, limit):  # all at once, if their cache fits in memory
+        draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
+        uniform = common.to_device(np.array(draws), torch.float64)
+        for tokens in _write_answers(decoder, uniform, stop_ids, args).tolist():
+            answers.append([token for token in tokens if token >= 0])
+    return answers
+
+
+def _best_extensions(sums: Tensor, log_q: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """From [B, W] and [B × W, V]: the best new sums, their last tokens, and the decoder's rows that they extend."""
+    prompts, live = sums.shape
+    vocabulary = log_q.shape[-1]
+    extended = sums[:, :, None] + log_q.view(prompts, live, vocabulary)
+    sums, chosen = extended.flatten(1).topk(min(width, live * vocabulary))
+    first_rows = live * torch.arange(prompts, device=sums.device)
+    parents = first_rows[:, None] + chosen // vocabulary
+    return sums, chosen % vocabulary, parents
 
 
 def beam_search(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[list[int]]:
@@ -146,8 +179,9 @@ def beam_search(model: common.Model, examples: Sequence[common.Example], args: A
 
     Each step keeps the W best extensions of a prompt's live answers. Those that end, finish; the others stay live.
     """
-    device, width, limit = common.device(), args.beams, args.max_new_tokens
-    stop_ids = torch.tensor(model.stop_ids, device=device)
+    device = common.device()
+    limit = args.max_new_tokens
+    stop_ids = common.to_device(model.stop_ids)
     best: list[list[int]] = [[] for _ in examples]
     best_scores = torch.full((len(examples),), -math.inf, device=device)
     prompts = torch.arange(len(examples), device=device)  # those that still have a live answer
@@ -157,23 +191,24 @@ def beam_search(model: common.Model, examples: Sequence[common.Example], args: A
         for length in range(1, limit + 1):
             if len(prompts) == 0:
                 break
-            extended = sums[:, :, None] + decoder.next_logits(tokens).log_softmax(-1).view(*sums.shape, -1)  # [B, W, V]
-            rows, live, vocabulary = extended.shape
-            sums, chosen = extended.flatten(1).topk(min(width, live * vocabulary))
-            tokens = chosen % vocabulary  # [B, W]
-            parents = chosen // vocabulary + live * torch.arange(rows, device=device)[:, None]  # the decoder's rows
+            log_q = decoder.next_logits(tokens).log_softmax(-1)
+            sums, tokens, parents = _best_extensions(sums, log_q, args.beams)
 
             ended = torch.isin(tokens, stop_ids) | (length == limit)
-            scores, winners = (sums.where(ended, -math.inf) / (length + 1)).max(1)
-            for i in (scores > best_scores[prompts]).nonzero()[:, 0].tolist():
-                best_scores[prompts[i]] = scores[i]
-                so_far = decoder.history[parents[i, winners[i]], 1:]  # without the start token
-                best[prompts[i]] = [*so_far.tolist(), int(tokens[i, winners[i]])]
+            finished = sums.where(ended, -math.inf) / (length + 1)
+            scores, winners = finished.max(1)
+            improved = scores > best_scores[prompts]
+            for i in improved.nonzero().flatten().tolist():
+                prompt, winner = prompts[i], winners[i]
+                so_far = decoder.history[parents[i, winner], 1:]  # without the start token
+                best[prompt] = [*so_far.tolist(), int(tokens[i, winner])]
+                best_scores[prompt] = scores[i]
             sums = sums.masked_fill(ended, -math.inf)
 
             # A sum only falls, so a prompt is done once no live answer could win even at the greatest length.
             hopeful = sums.amax(1) / (limit + 1) > best_scores[prompts]
-            prompts, sums, tokens = prompts[hopeful], sums[hopeful], tokens[hopeful].flatten()
+            prompts, sums = prompts[hopeful], sums[hopeful]
+            tokens = tokens[hopeful].flatten()
             if len(prompts):
                 decoder.keep(parents[hopeful].flatten())
     return best
@@ -187,27 +222,45 @@ def label_tokens(model: common.Model, labels: Sequence[str]) -> list[int]:
 
 
 def classify(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[list[int]]:
-    """The likeliest of the label words, at the decoder's first step."""
+    """The likeliest of the label words, as the answer's first word."""
     tokens = label_tokens(model, args.labels)
-    with model.decoder(examples, 1) as decoder:
-        return [[tokens[i]] for i in decoder.next_logits(None)[:, tokens].argmax(-1).tolist()] if examples else []
+    answers = []
+    for _, decoder in model.decoders(examples, len(model.forced_ids) + 1):
+        logits = decoder.next_logits(None)
+        for _ in model.forced_ids:  # what the tokenizer puts before every answer, such as BART's <s>
+            logits = decoder.next_logits(logits.argmax(-1))
+        choices = logits[:, tokens].argmax(-1)
+        answers += [[tokens[choice]] for choice in choices.tolist()]
+    return answers
 
 
 # --- Training ---
 
 
+def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
+    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
+    if args.parallel == "fsdp":
+        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
+    else:
+        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
+
+
 def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
     weights = list(weights)
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    vectors = [weight for weight in weights if weight.ndim <= 1]
     groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": args.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        {"params": matrices, "weight_decay": args.weight_decay},
+        {"params": vectors, "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, betas=args.betas, fused=True)
 
 
 def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
     """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
-    warmup = int(args.warmup) if args.warmup >= 1 else round(args.warmup * total_steps)
+    warmup = int(args.warmup)
+    if args.warmup < 1:
+        warmup = round(args.warmup * total_steps)
     if step <= warmup:
         return peak * step / warmup
     progress = (step - 1 - warmup) / (total_steps - warmup)
@@ -217,16 +270,19 @@ def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
     }
-    floor = min(peak, 1e-7) if args.schedule in ("cosine", "noam") else 0.0
+    floor = 0.0
+    if args.schedule in ("cosine", "noam"):
+        floor = min(peak, 1e-7)
     return floor + (peak - floor) * shares[args.schedule]
 
 
 def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
     """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
+    weights = []
     for group in optimizer.param_groups:
         group["lr"] = lr
+        weights += group["params"]
     scaler.unscale_(optimizer)
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
     scaler.step(optimizer)
     scaler.update()
@@ -242,17 +298,28 @@ def train_step(
     lr: float,
     args: Args,
 ) -> common.Scores:
-    batches = common.micro_batches(examples, args.micro_batch_size)
-    counts = common.sum_over_ranks({"token": sum(batch.answer_tokens for batch in batches), "sample": len(examples)})
-    smoothed = partial(losses, smoothing=args.label_smoothing)
-    total = 0.0
+    batches = model.micro_batches(examples)
+    tokens = sum(batch.answer_tokens for batch in batches)
+    counts = common.sum_over_ranks({"tokens": tokens, "rows": len(examples)})
+    count = counts["tokens" if args.loss_mean == "token" else "rows"]
+
+    objective = partial(losses, smoothing=args.label_smoothing)
+    sums = common.Sums()
     for batch in model.accumulate(batches):
-        logits, weights = model(batch, dropout=True), position_weights(batch, args.loss_mean)
-        loss = common.chunked(smoothed, logits, batch.labels, weights)["loss"] / counts[args.loss_mean]
-        scaler.scale(loss * common.world_size()).backward()  # The ranks' gradients are averaged; we want their sum.
-        total += loss.item()
+        logits = model(batch, dropout=True)
+        weights = position_weights(batch, args.loss_mean)
+        loss = common.chunked(objective, logits, batch.labels, weights)["loss"] / count
+        # Here DDP or FSDP averages the gradients over the ranks. We want their sum.
+        scaler.scale(loss * common.world_size()).backward()
+        sums.add(loss=loss)
     grad_norm = update(optimizer, scaler, lr, args)
-    return common.sum_over_ranks({"loss": total}) | {"lr": lr, "grad_norm": grad_norm, "tokens": int(counts["token"])}
+
+    return {
+        "loss": common.sum_over_ranks(sums)["loss"],
+        "lr": lr,
+        "grad_norm": grad_norm,
+        "tokens": int(counts["tokens"]),
+    }
 
 
 # --- Scoring ---
@@ -266,37 +333,50 @@ _OPERATIONS = {
 }
 
 
+def _value(node: ast.expr) -> float:
+    match node:
+        case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
+            return float(number)
+        case ast.UnaryOp(op=ast.UAdd()):
+            return _value(node.operand)
+        case ast.UnaryOp(op=ast.USub()):
+            return -_value(node.operand)
+        case ast.BinOp() if type(node.op) in _OPERATIONS:
+            operation = _OPERATIONS[type(node.op)]
+            return operation(_value(node.left), _value(node.right))
+    raise ValueError(node)
+
+
 def equation_value(equation: str) -> float | None:
     """The value of arithmetic like `x=[3+2]*50%`, or None. It is parsed and never run, so nothing else can happen."""
-
-    def value(node: ast.expr) -> float:
-        match node:
-            case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
-                return float(number)
-            case ast.UnaryOp(op=ast.USub() | ast.UAdd()):
-                return value(node.operand) * (-1 if isinstance(node.op, ast.USub) else 1)
-            case ast.BinOp() if type(node.op) in _OPERATIONS:
-                return _OPERATIONS[type(node.op)](value(node.left), value(node.right))
-        raise ValueError(node)
-
-    text = "".join(equation.split()).lower().removeprefix("x=").translate(str.maketrans("[]×÷（）", "()*/()"))
+    text = "".join(equation.split()).lower().removeprefix("x=")
+    text = text.translate(str.maketrans("[]×÷（）", "()*/()"))
     text = re.sub(r"(\d+)\((\d+)/(\d+)\)", r"(\1+\2/\3)", text)  # Math23K writes a mixed number as 1(1/2).
-    text = re.sub(r"([\d.]+)%", r"(\1/100)", text).replace("^", "**")
+    text = re.sub(r"([\d.]+)%", r"(\1/100)", text)
+    text = text.replace("^", "**")
     try:
-        return value(ast.parse(text, mode="eval").body)
+        return _value(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError, ArithmeticError, RecursionError, MemoryError):
         return None
 
 
 def same_equation(prediction: str, reference: str) -> bool:
-    ours, theirs = equation_value(prediction), equation_value(reference)
-    equal = ours is not None and theirs is not None and math.isclose(ours, theirs, rel_tol=1e-6, abs_tol=1e-9)
-    return equal or prediction.split() == reference.split()
+    if prediction.split() == reference.split():
+        return True
+    ours = equation_value(prediction)
+    theirs = equation_value(reference)
+    if ours is None or theirs is None:
+        return False
+    return math.isclose(ours, theirs, rel_tol=1e-6, abs_tol=1e-9)
 
 
 def distinct(texts: Sequence[str], n: int) -> float:
     """Different n-grams as a share of all n-grams."""
-    grams = [tuple(words[i : i + n]) for words in map(common.words, texts) for i in range(len(words) - n + 1)]
+    grams = []
+    for text in texts:
+        words = common.words(text)
+        for start in range(len(words) - n + 1):
+            grams.append(tuple(words[start : start + n]))
     return 100 * len(set(grams)) / max(1, len(grams))
 
 
@@ -305,9 +385,10 @@ def bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
     import sacrebleu
 
     words = [word for row in references for word in common.words(row[0])]
-    chinese = 2 * sum("\u3400" <= word <= "\u9fff" for word in words) > len(words)
-    streams = [[row[i] if i < len(row) else None for row in references] for i in range(max(map(len, references)))]
-    return sacrebleu.corpus_bleu(texts, streams, tokenize="char" if chinese else "13a").score  # type: ignore[arg-type]
+    chinese = sum("\u3400" <= word <= "\u9fff" for word in words)
+    tokenize = "char" if 2 * chinese > len(words) else "13a"
+    streams = list(zip_longest(*references))  # every row's first reference, every row's second or None, and so on
+    return sacrebleu.corpus_bleu(texts, streams, tokenize=tokenize).score
 
 
 def _scored_text(shown: common.Row) -> str:
@@ -316,25 +397,51 @@ def _scored_text(shown: common.Row) -> str:
 
 
 def _add_row_scores(prediction: common.Prediction, args: Args) -> None:
-    text, references = _scored_text(prediction.shown), prediction.shown["references"]
-    for kind in ("rouge1", "rouge2"):
-        if references and args.wants(kind):
-            prediction.scores[kind] = 100 * max(common.rouge(text, reference, kind) for reference in references)
-    if references and args.wants("equation"):
-        prediction.scores["equation"] = 100.0 * any(same_equation(text, reference) for reference in references)
+    text = _scored_text(prediction.shown)
+    references = prediction.shown["references"]
+    if not references:
+        return
+    for kind in filter(args.wants, ("rouge1", "rouge2")):
+        best = max(common.rouge(text, reference, kind) for reference in references)
+        prediction.scores[kind] = 100 * best
+    if args.wants("equation"):
+        right = any(same_equation(text, reference) for reference in references)
+        prediction.scores["equation"] = 100.0 * right
 
 
 def _corpus_scores(predictions: Sequence[common.Prediction], args: Args) -> common.Scores:
     """The scores that belong to a whole split, as means over the seeds."""
-    seeds = sorted({prediction.shown["seed"] for prediction in predictions})
+    by_seed = defaultdict(list)
+    for prediction in predictions:
+        by_seed[prediction.shown["seed"]].append(prediction.shown)
     sums: common.Scores = defaultdict(float)
-    for seed in seeds:
-        rows = [prediction.shown for prediction in predictions if prediction.shown["seed"] == seed]
-        if args.wants("bleu") and (scored := [row for row in rows if row["references"]]):
-            sums["bleu"] += bleu([_scored_text(row) for row in scored], [row["references"] for row in scored])
-        for n in (1, 2, 3, 4) if args.wants("distinct") else ():
-            sums[f"distinct-{n}"] += distinct([row["prediction"] for row in rows], n)
-    return {name: total / len(seeds) for name, total in sums.items()}
+    for rows in by_seed.values():
+        scored = [row for row in rows if row["references"]]
+        if args.wants("bleu") and scored:
+            references = [row["references"] for row in scored]
+            sums["bleu"] += bleu(list(map(_scored_text, scored)), references)
+        if args.wants("distinct"):
+            texts = [row["prediction"] for row in rows]
+            for n in (1, 2, 3, 4):
+                sums[f"distinct-{n}"] += distinct(texts, n)
+    return {name: total / len(by_seed) for name, total in sums.items()}
+
+
+def _predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
+    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
+    predictions = []
+    for seed in args.eval_seeds or [args.seed]:
+        if args.labels:
+            answers = classify(model, examples, args)
+        elif args.beams > 1:
+            answers = beam_search(model, examples, args)
+        else:
+            answers = sample(model, examples, (seed, 0), args)
+        for example, answer in zip(examples, answers, strict=True):
+            prediction = common.predict(example, answer, model, seed)
+            _add_row_scores(prediction, args)
+            predictions.append(prediction)
+    return predictions
 
 
 @torch.no_grad()
@@ -342,83 +449,79 @@ def evaluate(
     model: common.Model, split: common.Split, args: Args, generate: bool = True
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """The token mean of plain cross-entropy on the references, and the scores of the model's answers."""
-    sums: Counter[str] = Counter()
+    sums = common.Sums()
     predictions = []
     for examples in split.shares(args.eval_batch_size):
-        for batch in common.micro_batches([e for e in examples if e.answer], args.micro_batch_size):
-            loss = common.chunked(losses, model(batch), batch.labels, position_weights(batch, "token"))["loss"]
-            sums.update({"loss": loss.item(), "tokens": batch.answer_tokens})
-        for seed in (args.eval_seeds or [args.seed]) if generate else []:
-            if args.labels:
-                answers = classify(model, examples, args)
-            elif args.beams > 1:
-                answers = beam_search(model, examples, args)
-            else:
-                answers = sample(model, examples, (seed, 0), args)
-            predictions += [common.predict(e, a, model, seed) for e, a in zip(examples, answers, strict=True)]
-    for prediction in predictions:
-        _add_row_scores(prediction, args)
+        answered = [example for example in examples if example.answer]
+        for batch in model.micro_batches(answered):
+            weights = position_weights(batch, "token")
+            values = common.chunked(losses, model(batch), batch.labels, weights)
+            sums.add(**values, tokens=batch.answer_tokens)
+        if generate:
+            predictions += _predict(model, examples, args)
     predictions = common.gather_predictions(predictions)
-    scores = common.token_means(sums) | common.mean_scores(predictions) | _corpus_scores(predictions, args)
+    scores = common.token_means(sums) | common.mean_scores(predictions)
+    scores |= _corpus_scores(predictions, args)
     return {"count": len(split)} | scores, predictions
 
 
 # --- The run ---
 
 
-class _SpellingEncoder(common.Encoder):
+def _spaced_once(text: str) -> str:
+    return re.sub(" +", " ", text).strip()
+
+
+def _warn_of_lost_targets(model: common.Model, train: common.Split) -> None:
     """T5's tokenizer has no newlines, braces or Chinese, and a model can't learn to write what it can't spell."""
-
-    targets, lost, first = 0, 0, ""
-
-    def __call__(self, row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
-        examples = super().__call__(row, training, notes)
-        for example in examples:
-            if not training or not example.references:
-                continue
-            target = example.references[0]
-            if "value" in example.row:  # The reference is the value alone, but the reasoning is learnt too.
-                target = f"{common.as_text(row.get('answer_cot') or row.get('answer'))} {target}"
-            kept = self.model.decode(self.model.tokenizer.encode(target, add_special_tokens=False))
-            self.targets += 1
-            if re.sub(" +", " ", kept).strip() != re.sub(" +", " ", target).strip():
-                self.lost, self.first = self.lost + 1, self.first or f"{target[:80]!r} becomes {kept[:80]!r}"
-        return examples
-
-    def warn_of_lost_targets(self) -> None:
-        if self.lost:
-            share = f"{self.lost:,} of {self.targets:,}"
-            common.warn(f"{share} targets don't survive the tokenizer, so can't be learnt: {self.first}")
+    places = range(0, len(train), max(1, len(train) // 1000))  # of a large file, a thousand rows or so
+    lost = []
+    for place in places:
+        example = train[place]
+        target = example.references[0] if example.references else ""
+        if "value" in example.row:  # The reference is the value alone, but the reasoning is learnt too.
+            reasoning = example.columns.get("answer_cot") or example.columns.get("answer")
+            target = f"{common.as_text(reasoning)} {target}"
+        kept = model.decode(model.tokenizer.encode(target, add_special_tokens=False))
+        if _spaced_once(kept) != _spaced_once(target):
+            lost.append(f"{target[:80]!r} becomes {kept[:80]!r}")
+    if lost:
+        share = f"{len(lost):,} of {len(places):,}"
+        common.warn(f"{share} targets don't survive the tokenizer, so can't be learnt: {lost[0]}")
 
 
 def main(args: Args) -> None:
     with common.Run("seq2seq_ft", args) as run:
         model = common.Model(args.model, args, seq2seq=True)
         label_tokens(model, args.labels)  # Refuse them now, not at the first scoring.
-        encode = _SpellingEncoder(model, args, needs_prompt=True)
+        encode = common.Encoder(model, args, needs_prompt=True)
         data = common.load_data(args, encode, run.scratch, sample="summaries.jsonl")
-        run.begin(data)
+        _warn_of_lost_targets(model, data.train)
+        run.begin(data, model)
         if data.train:
             common.show_example(data.train[0], model.tokenizer)
-            encode.warn_of_lost_targets()
 
-        model.load()
+        load(model, args)
         optimizer = adamw(model.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
 
         for step in run.steps(len(data.train), model.weights, [optimizer], scaler):
+            examples = data.train.step_share(step, args)
             lr = learning_rate(args.lr, step, run.total_steps, args)
-            run.log(step, train_step(model, optimizer, scaler, data.train.step_share(step, args), lr, args))
+            metrics = train_step(model, optimizer, scaler, examples, lr, args)
+            run.log(step, metrics)
             if data.dev and run.eval_due(step):
                 metric = args.best_metric or ("accuracy" if args.labels else "rougeL")
-                run.report_dev(step, *evaluate(model, data.dev, args, metric != "loss"), metric, model.save)
+                scores, predictions = evaluate(model, data.dev, args, generate=metric != "loss")
+                run.report_dev(step, scores, predictions, metric, model.save)
             run.checkpoint(step)
         run.save_final(model.save)
 
         if data.tests and run.best:
-            model.load(run.best)
+            load(model, args, run.best)
         for name, split in data.tests.items():
-            run.report_test(name, *evaluate(model, split, args))
+            scores, predictions = evaluate(model, split, args)
+            run.report_test(name, scores, predictions)
         run.finish()
 
 

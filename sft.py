@@ -12,18 +12,10 @@ computes them a few positions at a time, and gives the sum over the positions of
 """
 
 import math
-import os
-import re
-import signal
-import subprocess
-import sys
-import tempfile
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import MISSING, dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -32,11 +24,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if __package__ and not TYPE_CHECKING:
+if TYPE_CHECKING or (not __package__ and find_spec("common")):
+    import common  # the file beside this one
+elif __package__ and find_spec(".common", __package__):
     from . import common
 else:
-    import common
+    from plainkd import common  # the installed package, so that a fork is one file
 
+Schedule = Literal["constant", "linear", "cosine", "noam"]
 Answer = Literal["text", "number", "choice", "python"]
 
 
@@ -62,7 +57,7 @@ class Args(common.Args):
     )
     # The optimizer
     lr: float = common.flag(1e-4, "peak learning rate; the parameter-efficient modes want 1e-3 or more")
-    schedule: Literal["constant", "linear", "cosine", "noam"] = common.flag("cosine", "the rate's shape after warm-up")
+    schedule: Schedule = common.flag("cosine", "the rate's shape after warm-up")
     warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
     weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
     betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
@@ -90,23 +85,29 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Ten
 
 def top_k_cross_entropy(logits: Tensor, labels: Tensor, k: int, smoothing: float = 0.0) -> Tensor:
     """The same among the label and its k - 1 strongest rivals. A lower bound on cross-entropy, so not a perplexity."""
-    rivals = logits.detach().scatter(1, labels[:, None], -math.inf).topk(min(k, logits.shape[-1]) - 1).indices
-    candidates = logits.gather(1, torch.cat([labels[:, None], rivals], 1))  # [N, k], the label first
-    return cross_entropy(candidates, torch.zeros_like(labels), smoothing)
+    k = min(k, logits.shape[-1])
+    others = logits.detach().scatter(1, labels[:, None], -math.inf)
+    rivals = others.topk(k - 1).indices
+    candidates = torch.cat([labels[:, None], rivals], 1)  # [N, k], the label first
+    return cross_entropy(logits.gather(1, candidates), torch.zeros_like(labels), smoothing)
 
 
 def position_weights(batch: common.Batch, args: Args) -> Tensor:
     """[N]. Every token counts equally; with --loss-top-k every row does, times its `weights` field."""
+    ones = torch.ones_like(batch.labels, dtype=torch.float32)
     if args.loss_top_k is None:
-        return torch.ones_like(batch.labels, dtype=torch.float32)
-    weights = torch.tensor([example.row.get("weights", 1.0) for example in batch.examples], device=batch.row.device)
-    return weights[batch.row] / batch.row.bincount()[batch.row]
+        return ones
+    weights = batch.at_positions(lambda example: example.row.get("weights", 1.0))
+    lengths = batch.per_answer(ones)  # [B]
+    return weights / lengths[batch.row]
 
 
 def losses(logits: Tensor, labels: Tensor, weights: Tensor, args: Args) -> dict[str, Tensor]:
     if args.loss_top_k is None:
-        return {"loss": weights * cross_entropy(logits, labels, args.label_smoothing)}
-    return {"loss": weights * top_k_cross_entropy(logits, labels, args.loss_top_k, args.label_smoothing)}
+        loss = cross_entropy(logits, labels, args.label_smoothing)
+    else:
+        loss = top_k_cross_entropy(logits, labels, args.loss_top_k, args.label_smoothing)
+    return {"loss": weights * loss}
 
 
 # --- Sampling ---
@@ -114,21 +115,45 @@ def losses(logits: Tensor, labels: Tensor, weights: Tensor, args: Args) -> dict[
 
 def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
     """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
-    if args.repetition_penalty != 1:
-        seen, penalty = logits.gather(1, history), args.repetition_penalty
-        logits = logits.scatter(1, history, torch.where(seen > 0, seen / penalty, seen * penalty))
+    penalty = args.repetition_penalty
+    if penalty != 1:
+        seen = logits.gather(1, history)
+        lowered = torch.where(seen > 0, seen / penalty, seen * penalty)
+        logits = logits.scatter(1, history, lowered)
     if args.temperature == 0:
         return logits.argmax(-1)
-    if 0 < args.top_k < logits.shape[-1]:
-        logits = logits.masked_fill(logits < logits.topk(args.top_k).values[:, -1:], -math.inf)
+    vocabulary = logits.shape[-1]
+    if 0 < args.top_k < vocabulary:
+        least = logits.topk(args.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least, -math.inf)
     probs = (logits / args.temperature).softmax(-1)
     if args.top_p < 1:
         ranked, order = probs.sort(dim=-1, descending=True, stable=True)
         beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
         probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
     cdf = probs.cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True)[:, 0]
-    return tokens.clamp(max=logits.shape[-1] - 1)  # only reached by NaN, which the loss then reports
+    drawn = uniform[:, None] * cdf[:, -1:]
+    tokens = torch.searchsorted(cdf, drawn, right=True)
+    return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
+
+
+def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
+    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end."""
+    answers = torch.full_like(uniform, -1, dtype=torch.long)
+    rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
+    running = torch.ones_like(rows, dtype=torch.bool)
+    tokens = None
+    for t in range(args.max_new_tokens):
+        logits = decoder.next_logits(tokens)
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
+        answers[rows, t] = tokens.where(running, -1)
+        running &= torch.isin(tokens, stop_ids, invert=True)
+        kept = decoder.drop_finished(running)
+        rows, running = rows[kept], running[kept]
+        tokens, uniform = tokens[kept], uniform[kept]
+        if len(rows) == 0:
+            break
+    return answers
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
@@ -136,41 +161,44 @@ def sample(model: common.Model, examples: Sequence[common.Example], key: Sequenc
 
     Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
     """
-    device, limit = common.device(), args.max_new_tokens
-    draws = [np.random.default_rng([example.place, *key]).random(limit) for example in examples]
-    uniform = torch.tensor(np.array(draws), device=device)  # [B, limit]
-    stop_ids = torch.tensor(model.stop_ids, device=device)
-    answers = torch.full((len(examples), limit), -1, device=device)
-    rows = torch.arange(len(examples), device=device)  # the examples that are still in the decoder
-    running, tokens = torch.ones_like(rows, dtype=torch.bool), None
-    with model.decoder(examples, limit) as decoder:
-        for t in range(limit):
-            if len(rows) == 0:
-                break
-            logits = decoder.next_logits(tokens)
-            tokens = pick(logits, decoder.history, uniform[rows, t], args)
-            answers[rows, t] = tokens.where(running, -1)
-            running &= (tokens[:, None] != stop_ids).all(-1)
-            kept = decoder.drop_finished(running)
-            rows, running, tokens = rows[kept], running[kept], tokens[kept]
-    return [[token for token in answer if token >= 0] for answer in answers.tolist()]
+    limit = args.max_new_tokens
+    stop_ids = common.to_device(model.stop_ids)
+    answers = []
+    for prompts, decoder in model.decoders(examples, limit):  # all at once, if their cache fits in memory
+        draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
+        uniform = common.to_device(np.array(draws), torch.float64)
+        for tokens in _write_answers(decoder, uniform, stop_ids, args).tolist():
+            answers.append([token for token in tokens if token >= 0])
+    return answers
 
 
 # --- Training ---
 
 
+def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
+    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
+    if args.parallel == "fsdp":
+        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
+    else:
+        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
+
+
 def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
     weights = list(weights)
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    vectors = [weight for weight in weights if weight.ndim <= 1]
     groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": args.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        {"params": matrices, "weight_decay": args.weight_decay},
+        {"params": vectors, "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, betas=args.betas, fused=True)
 
 
 def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
     """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
-    warmup = int(args.warmup) if args.warmup >= 1 else round(args.warmup * total_steps)
+    warmup = int(args.warmup)
+    if args.warmup < 1:
+        warmup = round(args.warmup * total_steps)
     if step <= warmup:
         return peak * step / warmup
     progress = (step - 1 - warmup) / (total_steps - warmup)
@@ -180,16 +208,19 @@ def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
     }
-    floor = min(peak, 1e-7) if args.schedule in ("cosine", "noam") else 0.0
+    floor = 0.0
+    if args.schedule in ("cosine", "noam"):
+        floor = min(peak, 1e-7)
     return floor + (peak - floor) * shares[args.schedule]
 
 
 def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
     """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
+    weights = []
     for group in optimizer.param_groups:
         group["lr"] = lr
+        weights += group["params"]
     scaler.unscale_(optimizer)
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
     scaler.step(optimizer)
     scaler.update()
@@ -205,96 +236,47 @@ def train_step(
     lr: float,
     args: Args,
 ) -> common.Scores:
-    batches = common.micro_batches(examples, args.micro_batch_size, whole_prompt=args.train_on_prompt)
-    counts = common.sum_over_ranks({"tokens": sum(len(batch.labels) for batch in batches), "rows": len(examples)})
+    batches = model.micro_batches(examples, whole_prompt=args.train_on_prompt)
+    tokens = sum(len(batch.labels) for batch in batches)
+    counts = common.sum_over_ranks({"tokens": tokens, "rows": len(examples)})
     count = counts["tokens" if args.loss_top_k is None else "rows"]
-    total = 0.0
+
+    objective = partial(losses, args=args)
+    sums = common.Sums()
     for batch in model.accumulate(batches):
-        logits, weights = model(batch, dropout=True), position_weights(batch, args)
-        loss = common.chunked(partial(losses, args=args), logits, batch.labels, weights)["loss"] / count
-        scaler.scale(loss * common.world_size()).backward()  # The ranks' gradients are averaged; we want their sum.
-        total += loss.item()
+        logits = model(batch, dropout=True)
+        weights = position_weights(batch, args)
+        loss = common.chunked(objective, logits, batch.labels, weights)["loss"] / count
+        loss = loss + logits.balancing_loss / counts["tokens"]  # 0, unless the model is a mixture of experts
+        # Here DDP or FSDP averages the gradients over the ranks. We want their sum.
+        scaler.scale(loss * common.world_size()).backward()
+        sums.add(loss=loss)
     grad_norm = update(optimizer, scaler, lr, args)
-    return common.sum_over_ranks({"loss": total}) | {"lr": lr, "grad_norm": grad_norm, "tokens": int(counts["tokens"])}
 
-
-# --- Judging a chain of thought ---
-
-# The program has one namespace, so solution() sees its imports and functions. It writes its value to a file,
-# since it may print anything. sympy takes a second to import, and comes only when the program names it.
-_RUNNER = """
-import contextlib, math, resource, sys
-source, seconds = open("program.py", encoding="utf-8").read(), int(sys.argv[1])
-names = {"math": math, "__name__": "program"} | ({"sympy": __import__("sympy")} if "sympy" in source else {})
-for kind, limit in (resource.RLIMIT_AS, 2**30), (resource.RLIMIT_FSIZE, 2**20), (resource.RLIMIT_CPU, seconds):
-    resource.setrlimit(kind, (limit, limit))
-sys.exit = lambda *_: None  # A program may end by calling it, and solution() is still to run.
-exec(source, names)
-value = names["solution"]()
-with contextlib.suppress(TypeError, ValueError):
-    value = float(value)  # a Fraction, or one of sympy's numbers
-with open("value", "w", encoding="utf-8") as file:
-    file.write(str(value))
-"""
-
-
-def run_program(source: str, seconds: float) -> str | None:
-    """What the program's solution() returns, or None if it fails or passes a limit: time, 1 GiB, 1 MiB a file.
-
-    This is NO SANDBOX. The limits stop accidents; the program can still read, write and connect wherever you can.
-    """
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, tempfile.TemporaryFile() as output:
-        Path(folder, "program.py").write_text(source, "utf-8")
-        command = [sys.executable, "-I", "-c", _RUNNER, str(math.ceil(seconds) + 1)]
-        env = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}  # and no one's keys
-        process = subprocess.Popen(
-            command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        )
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(seconds)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
-        value = Path(folder, "value")
-        return value.read_text("utf-8", "replace")[:1000] if process.wait() == 0 and value.is_file() else None
-
-
-def parse_number(text: str) -> float | None:
-    """A lone number, which may carry a sign, commas between thousands, a currency mark or a full stop."""
-    text = re.sub(r"[$€£¥₹]\s*", "", text).strip().replace("−", "-").removesuffix(".")
-    is_number = re.fullmatch(r"[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", text)
-    return float(text.replace(",", "")) if is_number else None
-
-
-def same_value(found: str, reference: str, as_number: bool) -> bool:
-    if as_number:
-        a, b = parse_number(found), parse_number(reference)
-        return a is not None and b is not None and abs(a - b) <= 0.01 + 1e-9
-    a_choice, b_choice = (re.sub("['\"]", "", text).strip().removesuffix(".").lower() for text in (found, reference))
-    return a_choice == b_choice
-
-
-def checks_value(example: common.Example, args: Args) -> bool:
-    return args.answer in ("number", "choice", "python") or (args.answer is None and "value" in example.row)
-
-
-def judge(prediction: common.Prediction, example: common.Example, args: Args) -> common.Prediction:
-    """Where the answer is a value, `accuracy` says whether the reasoning ended in the right one."""
-    if not checks_value(example, args) or not example.references:
-        return prediction
-    text = prediction.shown["prediction"]
-    if args.answer == "python":
-        found = run_program(text, args.program_seconds)
-    else:
-        found = text.rpartition(common.COT_MARKER.strip())[2].strip()
-    right = found is not None and any(
-        same_value(found, reference, args.answer != "choice" and parse_number(reference) is not None)
-        for reference in example.references
-    )
-    scores = {"accuracy": 100.0 * right, "length": prediction.scores["length"]}  # ROUGE says nothing of a value.
-    return common.Prediction(prediction.place, prediction.shown | {"value": found}, scores)
+    return {
+        "loss": common.sum_over_ranks(sums)["loss"],
+        "lr": lr,
+        "grad_norm": grad_norm,
+        "tokens": int(counts["tokens"]),
+    }
 
 
 # --- Scoring ---
+
+# How a value is found and judged. These can be imported from here as well as from common.
+checks_value, judge, same_value = common.checks_value, common.judge, common.same_value
+parse_number, run_program = common.parse_number, common.run_program
+
+
+def predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
+    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
+    prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
+    predictions = []
+    for seed in args.eval_seeds or [args.seed]:
+        answers = sample(model, prompts, (seed, 0), args)
+        scored = map(partial(common.predict, model=model, seed=seed), prompts, answers)
+        predictions += common.judge_all(list(scored), prompts, args)
+    return predictions
 
 
 def _scoring_losses(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -306,20 +288,18 @@ def evaluate(
     model: common.Model, split: common.Split, args: Args, generate: bool = True
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """Plain cross-entropy on the references, whatever the training loss, and the scores of the model's answers."""
-    sums: Counter[str] = Counter()
-    predictions: list[common.Prediction] = []
+    sums = common.Sums()
+    predictions = []
     for examples in split.shares(args.eval_batch_size):
-        for batch in common.micro_batches([e for e in examples if e.answer or e.learned], args.micro_batch_size):
-            loss = common.chunked(_scoring_losses, model(batch), batch.labels)["loss"]
-            sums.update({"loss": loss.item(), "tokens": batch.answer_tokens})
-        prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
-        for seed in (args.eval_seeds or [args.seed]) if generate else []:
-            answers = sample(model, prompts, (seed, 0), args)
-            decoded = [common.predict(e, a, model, seed) for e, a in zip(prompts, answers, strict=True)]
-            with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-                predictions += pool.map(partial(judge, args=args), decoded, prompts)
+        answered = [example for example in examples if example.answer or example.learned]
+        for batch in model.micro_batches(answered):
+            values = common.chunked(_scoring_losses, model(batch), batch.labels)
+            sums.add(**values, tokens=batch.answer_tokens)
+        if generate:
+            predictions += predict(model, examples, args)
     predictions = common.gather_predictions(predictions)
-    return {"count": len(split)} | common.token_means(sums) | common.mean_scores(predictions), predictions
+    scores = common.token_means(sums) | common.mean_scores(predictions)
+    return {"count": len(split)} | scores, predictions
 
 
 # --- The run ---
@@ -328,41 +308,50 @@ def evaluate(
 def _main_metric(example: common.Example, args: Args) -> str:
     if "text" in example.row:
         return "loss"
-    return "accuracy" if checks_value(example, args) or args.labels else "rougeL"
+    if checks_value(example, args) or args.labels:
+        return "accuracy"
+    return "rougeL"
 
 
 def _show(example: common.Example, model: common.Model, args: Args) -> None:
-    learned = list(range(1, len(example.prompt))) if args.train_on_prompt else example.learned
-    common.show_example(replace(example, learned=learned), model.tokenizer)
-    if args.answer is None and "value" in example.row and "def solution(" in model.decode(example.answer):
+    if args.train_on_prompt:
+        example = replace(example, learned=list(range(1, len(example.prompt))))
+    common.show_example(example, model.tokenizer)
+    is_program = "value" in example.row and "def solution(" in model.decode(example.answer)
+    if is_program and args.answer is None:
         common.warn("the reasoning is programs, whose values are found only with --answer python")
 
 
 def main(args: Args) -> None:
     with common.Run("sft", args) as run:
         model = common.Model(args.model, args)
-        data = common.load_data(args, common.Encoder(model, args), run.scratch, sample="instructions.jsonl")
-        run.begin(data)
+        encode = common.Encoder(model, args)
+        data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
+        run.begin(data, model)
         if data.train:
             _show(data.train[0], model, args)
 
-        model.load()
+        load(model, args)
         optimizer = adamw(model.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
 
         for step in run.steps(len(data.train), model.weights, [optimizer], scaler):
+            examples = data.train.step_share(step, args)
             lr = learning_rate(args.lr, step, run.total_steps, args)
-            run.log(step, train_step(model, optimizer, scaler, data.train.step_share(step, args), lr, args))
+            metrics = train_step(model, optimizer, scaler, examples, lr, args)
+            run.log(step, metrics)
             if data.dev and run.eval_due(step):
                 metric = args.best_metric or _main_metric(data.dev[0], args)
-                run.report_dev(step, *evaluate(model, data.dev, args, metric != "loss"), metric, model.save)
+                scores, predictions = evaluate(model, data.dev, args, generate=metric != "loss")
+                run.report_dev(step, scores, predictions, metric, model.save)
             run.checkpoint(step)
         run.save_final(model.save)
 
         if data.tests and run.best:
-            model.load(run.best)
+            load(model, args, run.best)
         for name, split in data.tests.items():
-            run.report_test(name, *evaluate(model, split, args))
+            scores, predictions = evaluate(model, split, args)
+            run.report_test(name, scores, predictions)
         run.finish()
 
 

@@ -72,6 +72,16 @@ def gather(value: T) -> list[T]:
     return values
 
 
+class Sums(dict[str, Any]):
+    """Named running totals. A tensor's stays on its device, so that the host needn't wait for each one."""
+
+    def add(self, **values: Any) -> None:
+        for name, value in values.items():
+            if torch.is_tensor(value):
+                value = value.detach()
+            self[name] = self.get(name, 0) + value
+
+
 def sum_over_ranks(sums: Mapping[str, Any]) -> Scores:
     """Add up each named number over the ranks. A rank may lack a name, and a number may be a tensor."""
     own = {name: value.item() if torch.is_tensor(value) else value for name, value in sums.items()}

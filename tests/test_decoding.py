@@ -112,8 +112,9 @@ def test_sampling_has_no_dropout_and_sees_the_latest_weights(tiny):
     ("name", "scripts"),
     [
         ("kl", [kd]),
-        *((name, [kd, sft, seq2seq_ft]) for name in ("pick", "sample")),
-        *((name, [kd, sft, seq2seq_ft, rank_ft]) for name in ("adamw", "learning_rate", "update")),
+        ("predict", [kd, sft]),
+        *((name, [kd, sft, seq2seq_ft]) for name in ("pick", "_write_answers", "sample")),
+        *((name, [kd, sft, seq2seq_ft, rank_ft]) for name in ("load", "adamw", "learning_rate", "update")),
     ],
 )
 def test_the_copies_of_a_function_are_identical(name, scripts):

@@ -27,10 +27,11 @@ def _room_for_cache() -> float:
 
 
 class DecoderSupply:
-    def __init__(self, name: str, copy: PlainCopy, longest_prompt: int) -> None:
+    def __init__(self, name: str, copy: PlainCopy, longest_prompt: int, forced_ids: list[int]) -> None:
         self._name = name
         self._copy = copy
         self._longest_prompt = longest_prompt  # that the flags allow
+        self._forced_ids = forced_ids
         self._graphs: Graphs | None = None
         self.way: Decoding | None = None  # once it has been opened
         self.has_trained = False  # so the peak of memory so far includes training's
@@ -98,4 +99,6 @@ class DecoderSupply:
             yield GraphDecoder(net, examples, steps, width, graphs)
             self._graphs = graphs
         else:
-            yield self.way.kind(net, examples, steps, width)
+            decoder = self.way.kind(net, examples, steps, width)
+            decoder.forced_ids = self._forced_ids
+            yield decoder

@@ -1,6 +1,7 @@
 """The forward passes of decoding, a token at a time. The script's own loop picks the tokens."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from .network import Network, pad
 class Decoder:
     """Gives each row's next logits; the caller picks the tokens. This one has no cache, and so fits any model."""
 
+    forced_ids: Sequence[int] = ()  # what an encoder-decoder's answers must begin with, such as their language
     _drops_cheaply = False
 
     def __init__(self, net: Network, examples: Sequence[Example], steps: int, width: int | None) -> None:
@@ -38,6 +40,9 @@ class Decoder:
                 self.history = torch.cat([self.history, tokens[:, None]], 1)
                 self._taken += 1
                 logits = self._step(tokens)
+        if self._taken < len(self.forced_ids):
+            logits = torch.full_like(logits, -math.inf)
+            logits[:, self.forced_ids[self._taken]] = 0
         return logits[:, : self._width]
 
     def call(self, pick: Callable[..., Tensor], logits: Tensor, history: Tensor, uniform: Tensor, *rest: Any) -> Tensor:

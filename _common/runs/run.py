@@ -4,7 +4,7 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -180,7 +180,7 @@ class Run:
         self._log.add_scores("train", step, metrics | costs)
         self._progress.show(step, metrics, seconds)
 
-    def log_samples(self, step: int, prompts: Sequence[str], answers: Sequence[str]) -> None:
+    def log_samples(self, step: int, prompts: Iterable[str], answers: Iterable[str]) -> None:
         """Call at each step that sampled. About 20 times a run, a few of rank 0's are recorded and one is shown."""
         self._log.add_samples(step, self.total_steps, prompts, answers)
 

@@ -3,9 +3,9 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -66,11 +66,11 @@ class Log:
         for tracker in self._trackers:
             tracker.add_scores(named, step)
 
-    def add_samples(self, step: int, total_steps: int, prompts: Sequence[str], answers: Sequence[str]) -> None:
+    def add_samples(self, step: int, total_steps: int, prompts: Iterable[str], answers: Iterable[str]) -> None:
         """Keep a few, if they are the first in their twentieth of the run."""
         every = max(5, total_steps // 20)
         is_due = (step - 1) // every > (self._last_sampled - 1) // every
-        samples = list(zip(prompts, answers, strict=False))[:_SAMPLES_AT_A_TIME]
+        samples = list(islice(zip(prompts, answers, strict=False), _SAMPLES_AT_A_TIME))
         if rank() > 0 or not is_due or not samples:
             return
         self._last_sampled = step

@@ -15,7 +15,7 @@ Methods = dict[str, list[Run]]
 # Flags that say nothing about the method. The files that some of them name are compared by their rows' hash.
 _IGNORED_FLAGS = {
     *("seed", "out", "train", "dev", "test", "row_format", "template_date"),
-    *("save_every", "save_dtype", "keep", "report_to", "check", "baselines"),
+    *("save_every", "save_dtype", "keep", "report_to", "no_baselines", "check", "baselines"),
     *("micro_batch_size", "micro_batch_tokens", "eval_batch_size", "gpus", "gpu_memory"),
     *("parallel", "cpu_offload", "activation_checkpointing", "compile", "trust_remote_code"),
 }
