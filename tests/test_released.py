@@ -131,7 +131,8 @@ def test_a_fork_starts_a_run_and_logs_what_the_current_script_does(name):
     pins.run(pins.module(case["script"]), [*words, "--out", "current"])
     forked = pins.records("fork")
     assert {"train", "dev"} <= {record["split"] for record in forked}
-    for theirs, ours in zip(forked, pins.records("current"), strict=True):
+    current = [record for record in pins.records("current") if record["split"] not in ("dev/untrained", "dev/teacher")]
+    for theirs, ours in zip(forked, current, strict=True):
         assert ours["split"] == theirs.pop("split")
         expected = {key: value for key, value in theirs.items() if key not in ("seconds", "peak_gib")}
         assert {key: ours.get(key) for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)

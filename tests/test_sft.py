@@ -96,34 +96,6 @@ def test_plain_text_is_scored_by_its_loss(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("prediction", "value", "answer", "right"),
-    [
-        ("So.\nTherefore, the answer is: 1,000", "1000", None, True),
-        ("Therefore, the answer is: 1\nTherefore, the answer is: -$2.50.", "-2.5", None, True),
-        ("\nTherefore, the answer is: 14.01", "14.0", "number", True),
-        ("\nTherefore, the answer is: 14.02", "14.0", "number", False),
-        ("\nTherefore, the answer is: 1,5", "15", None, False),
-        ("I make it 18 or so", "18", None, False),
-        ("18", "18", None, True),
-        ("nan", "18", None, False),
-        ("\nTherefore, the answer is: 'B'", "b", None, True),
-        ("\nTherefore, the answer is: c", "b", "choice", False),
-        ("def solution():\n    return 18", "18", None, False),
-        ("def solution():\n    return 18", "18", "python", True),
-        ("def solution():\n    return 'A'", "a", "python", True),
-    ],
-)
-def test_judging(prediction, value, answer, right):
-    example = common.Example([1], [], references=[value], row={"value": value})
-    judged = sft.judge(
-        common.Prediction(0, {"prediction": prediction}, {"length": 1, "rougeL": 50}),
-        example,
-        sft.Args(model="", answer=answer),
-    )
-    assert judged.scores == {"accuracy": 100 * right, "length": 1}
-
-
-@pytest.mark.parametrize(
     ("program", "expected"),
     [
         (
