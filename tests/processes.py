@@ -1,4 +1,7 @@
-"""Real processes that start quickly, being forked from one that has imported torch, and faults to inflict on them."""
+"""Real processes that start quickly, being forked from one that has imported torch, and faults to inflict on them.
+
+Also the ways to tell that a fault left no trace.
+"""
 
 import importlib
 import multiprocessing
@@ -11,7 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from helpers import SMALL, argv
+import transformers
+from helpers import SMALL, argv, read_lines, results, weights
+from torch.testing import assert_close
 
 import common
 
@@ -74,7 +79,7 @@ def finish(script, out, ranks=1, **flags):
     return ended
 
 
-def kill_at_file_event(folder, number):
+def kill_at_file_event(folder, number, from_step=None):
     """SIGKILL just before the n-th time that anything under the folder is opened, made, renamed or removed."""
     seen = [0]
 
@@ -84,12 +89,24 @@ def kill_at_file_event(folder, number):
             if seen[0] == number:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    sys.addaudithook(watch)
+    if from_step:
+        _before_logging(from_step, lambda: sys.addaudithook(watch))
+    else:
+        sys.addaudithook(watch)
+
+
+def _before(owner, name, action):
+    """`action` is given the call's arguments."""
+    method = getattr(owner, name)
+    setattr(owner, name, lambda *args, **options: (action(*args), method(*args, **options))[1])
 
 
 def _before_logging(step, action):
-    log = common.Run.log
-    common.Run.log = lambda run, now, metrics: (now == step and action(), log(run, now, metrics))
+    _before(common.Run, "log", lambda _, now, __: now == step and action())
+
+
+def signal_before(method, number):
+    _before(common.Run, method, lambda *_: os.kill(os.getpid(), number))
 
 
 def signal_in_step(step, number, rank=0):
@@ -100,5 +117,29 @@ def fill_disk_in_step(step):
     _before_logging(step, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)))
 
 
+def fill_disk_for_tokenizer():
+    """tokenizer.json is written by Rust code, whose errors aren't OSErrors. /dev/full is a full disk."""
+
+    def redirect(_, folder, *__):
+        Path(folder, "tokenizer.json").symlink_to("/dev/full")
+
+    _before(transformers.PreTrainedTokenizerBase, "save_pretrained", redirect)
+
+
 def exhaust_memory_in_step(step):
     _before_logging(step, lambda: torch.empty(2**60, dtype=torch.uint8))
+
+
+def records(out):
+    timing = ("seconds", "peak_gib")
+    return [{k: x for k, x in line.items() if k not in timing} for line in read_lines(out / "metrics.jsonl")]
+
+
+def assert_identical(out, whole):
+    assert records(out) == records(whole) and results(out) == results(whole)
+    for folder in ("final", "best"):
+        assert_close(weights(out, folder), weights(whole, folder), rtol=0, atol=0)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -26,15 +26,18 @@ from helpers import (
     write_rows,
 )
 from processes import (
+    assert_identical,
     exhaust_memory_in_step,
+    fill_disk_for_tokenizer,
     fill_disk_in_step,
     finish,
     free_port,
     kill_at_file_event,
+    records,
     signal_in_step,
+    snapshot,
     spawn,
 )
-from torch.testing import assert_close
 
 import common
 import sft
@@ -62,17 +65,6 @@ def job(tiny, tmp_path):
     return flags
 
 
-def records(out):
-    timing = ("seconds", "peak_gib")
-    return [{k: x for k, x in line.items() if k not in timing} for line in read_lines(out / "metrics.jsonl")]
-
-
-def assert_identical(out, whole):
-    assert records(out) == records(whole) and results(out) == results(whole)
-    for folder in ("final", "best"):
-        assert_close(weights(out, folder), weights(whole, folder), rtol=0, atol=0)
-
-
 def assert_equal_but_for_rounding(out, whole):
     for ours, theirs in zip(records(out), records(whole), strict=True):
         assert ours.pop("split") == theirs.pop("split")
@@ -80,10 +72,6 @@ def assert_equal_but_for_rounding(out, whole):
     for ours, theirs in zip(*(read_lines(x / "predictions/held.jsonl") for x in (out, whole)), strict=True):
         assert ours.pop("score", 0) == pytest.approx(theirs.pop("score", 0), abs=0.02)
         assert ours == theirs
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 # --- The result doesn't depend on how the work is cut ---
@@ -165,8 +153,8 @@ def test_compile_changes_nothing_and_saves_plain_names(job, tmp_path):
 def test_repeated_kills_change_not_one_bit(job, tmp_path, script):
     flags, rng, out = job(script, dropout=0.2, micro_batch_size=2), random.Random(script), tmp_path / "cut"
     finish(script, tmp_path / "whole", **flags)
-    for _ in range(3):
-        fault = (kill_at_file_event, str(out), rng.randint(60, 100))
+    for step in (1, 2, 4):
+        fault = (kill_at_file_event, str(out), rng.randint(1, 30), step)
         assert spawn(script, out, fault=fault, **flags).statuses == [-signal.SIGKILL]
     assert "Resuming" in finish(script, out, **flags).out
     assert_identical(out, tmp_path / "whole")
@@ -217,26 +205,6 @@ def test_fp16_resumes_with_its_loss_scale(job, tmp_path):
     assert None in metrics(out, "grad_norm") and metrics(out, "grad_norm")[-1] > 0  # overflowed, and recovered
 
 
-@pytest.mark.parametrize("damage", ["flip", "missing", "record"])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(job, tmp_path, damage):
-    flags, out = job("sft"), tmp_path / "cut"
-    finish("sft", tmp_path / "whole", **flags)
-    spawn("sft", out, fault=(signal_in_step, 3, signal.SIGTERM), **flags)
-    (out / "checkpoints/step-2/.DS_Store").write_text("no damage")
-    shutil.copytree(out / "best", out / "best.old")  # the user's own copy
-    data = out / "checkpoints/step-3/__0_0.distcp"
-    if damage == "flip":
-        data.write_bytes(data.read_bytes()[:5000] + b"\xff\xff" + data.read_bytes()[5002:])
-    elif damage == "missing":
-        data.unlink()
-    else:
-        data.with_name("step.json").write_text("{")
-    ended = finish("sft", out, **flags)
-    assert "step-3 is damaged" in ended.err and "after step 2" in ended.out
-    assert_identical(out, tmp_path / "whole")
-    assert (out / "best.old/model.safetensors").exists()
-
-
 @pytest.mark.parametrize("step", [3, 4])  # in a checkpoint, and in best/
 def test_a_full_disk_leaves_what_was_saved_whole(job, tmp_path, step):
     flags, out = job("sft", keep=1), tmp_path / "cut"
@@ -246,6 +214,19 @@ def test_a_full_disk_leaves_what_was_saved_whole(job, tmp_path, step):
     assert f"after step {step - 1}" in finish("sft", out, **flags).out
     assert_identical(out, tmp_path / "whole")
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-4"]
+
+
+def test_a_disk_that_fills_while_the_tokenizer_is_saved(job, tmp_path):
+    ended = spawn("sft", tmp_path / "run", fault=(fill_disk_for_tokenizer,), **job("sft"))
+    assert ended.statuses == [1] and "disk may be full" in ended.err and "Traceback" not in ended.err
+    assert not list(tmp_path.glob("run/*best*"))
+
+
+def test_a_last_step_that_ruins_the_model_is_not_done(job, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        run(sft, tmp_path / "run", **job("sft", lr=1e30, steps=1))
+    assert "is not finite at step 1" in capsys.readouterr().err
+    assert not {"best", "final", "results.json"} & {path.name for path in (tmp_path / "run").iterdir()}
 
 
 def test_out_of_memory_says_what_to_lower(job, tmp_path):
@@ -271,43 +252,19 @@ def test_the_others_do_not_hang_when_a_rank_dies(job, tmp_path, parallel):
 # --- The run's folder ---
 
 
-def test_changes_are_refused_by_name_and_a_finished_run_says_so(job, tmp_path, capsys):
+def test_changed_rows_are_refused_and_a_finished_run_reads_none(job, tmp_path, capsys, monkeypatch):
     flags, out = job("sft"), tmp_path / "run"
     before = snapshot(run(sft, out, **flags))
-    with pytest.raises(common.Mistake, match="--lr was 0.003, now 0.1"):
-        run(sft, out, **flags | {"lr": 0.1})
-    with pytest.raises(common.Mistake, match="a run of sft.py"):
-        run(importlib.import_module("kd"), out, **job("kd"))
     with pytest.raises(common.Mistake, match="the data of --train has changed"):
         run(sft, out, **flags | {"train": write_rows(tmp_path / "other.jsonl", random_rows(9, seed=2))})
+    respaced = tmp_path / "respaced.jsonl"
+    respaced.write_text((tmp_path / "train.jsonl").read_text().replace('": ', '":'))
+    with pytest.raises(SystemExit, match="0"):
+        run(sft, out, **flags | {"train": respaced})
+    monkeypatch.setattr(common, "load_data", lambda *_, **__: pytest.fail("the rows were read"))
     with pytest.raises(SystemExit, match="0"):
         run(sft, out, **flags | {"train": shutil.copy(flags["train"], tmp_path / "moved.jsonl"), "micro_batch_size": 1})
-    assert "is finished" in capsys.readouterr().out and snapshot(out) == before
-
-
-@pytest.mark.parametrize("name", ["notes.txt", "config.json"])
-def test_a_folder_that_is_not_ours_is_left_untouched(job, tmp_path, name):
-    (tmp_path / "mine").mkdir()
-    (tmp_path / "mine" / name).write_text('{"model_type": "gpt2"}')
-    before = snapshot(tmp_path / "mine")
-    with pytest.raises(common.Mistake, match="no run of ours"):
-        run(sft, tmp_path / "mine", **job("sft"))
-    assert snapshot(tmp_path / "mine") == before
-
-
-def test_a_run_that_another_process_is_writing_is_left_untouched(job, tmp_path):
-    with common.Run("sft", common.Args(out=str(tmp_path / "run"))) as held:
-        (held.scratch / "0.arrow").write_text("in use")
-        before, ended = snapshot(held.out), spawn("sft", held.out, **job("sft"))
-        assert ended.statuses == [2] and "another process" in ended.err and snapshot(held.out) == before
-
-
-def test_the_default_folder_follows_the_flags_that_matter():
-    def folder(**flags):
-        return common.Run("sft", sft.Args(model="m", **flags)).out
-
-    assert folder() == folder(micro_batch_size=1, parallel="fsdp")
-    assert len({folder(), folder(lr=0.5), folder(train=("a",))}) == 3 and str(folder()).startswith("runs/sft-")
+    assert capsys.readouterr().out.count("is finished") == 2 and snapshot(out) == before
 
 
 def test_a_test_file_called_dev_does_not_replace_the_dev_scores(job, tmp_path):
@@ -329,13 +286,6 @@ def test_a_stored_run_of_format_1_resumes_and_its_models_load(tmp_path, monkeypa
         assert results(again)["rows"]["loss"] == pytest.approx(
             json.loads((best / "scores.json").read_text())["scores"]["loss"], rel=1e-3
         )
-
-
-def test_a_newer_format_is_refused(job, tmp_path):
-    config = run(sft, tmp_path / "run", **job("sft")) / "config.json"
-    config.write_text(config.read_text().replace('"format_version": 2', '"format_version": 3'))
-    with pytest.raises(common.Mistake, match="format version 3"):
-        run(sft, tmp_path / "run", **job("sft"))
 
 
 def test_a_repositorys_code_runs_only_when_trusted(job, tiny, tmp_path):

@@ -5,8 +5,10 @@ import json
 import signal
 
 import pytest
+import toy
 from helpers import metrics, run
 from processes import finish, signal_in_step, spawn
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import common
@@ -27,6 +29,15 @@ def test_tensorboard_has_every_step_once_after_a_kill(flags, tmp_path):
         events = board.Scalars(f"{split}/{name}")
         assert [event.step for event in events] == metrics(out, "step", split)
         assert [event.value for event in events] == pytest.approx(metrics(out, name, split))
+
+
+def test_tensorboard_has_the_baselines_and_the_samples_once(tmp_path):
+    for kill_in in (1, 8, None):
+        toy.train(tmp_path, kill_in=kill_in, steps=10, save_every=5, report_to=("tensorboard",))
+    board = plugin_event_accumulator.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(event.step, *event.tensor_proto.float_val) for event in board.Tensors("dev/teacher/loss")] == [(0, 0.25)]
+    samples = [(event.step, event.tensor_proto.string_val[0]) for event in board.Tensors("samples/text_summary")]
+    assert samples == [(1, b"    prompt 1\n    -> answer 1"), (6, b"    prompt 6\n    -> answer 6")]
 
 
 def offline_history(path):
@@ -54,6 +65,13 @@ def test_wandb_goes_on_under_one_id_after_a_signal(flags, tmp_path):
     losses = [(line["step"], line["train/loss"]) for line in history if "train/loss" in line]
     assert losses == list(enumerate(metrics(out, "loss"), 1))
     assert [line["dev/rougeL"] for line in history if "dev/rougeL" in line] == metrics(out, "rougeL", "dev")
+
+
+@pytest.mark.slow
+def test_wandb_gets_the_samples_as_a_table(tmp_path):
+    finish("toy", tmp_path / "run", report_to="wandb", **toy.FLAGS)
+    (table,) = tmp_path.glob("run/wandb/offline-run-*/files/media/table/*.json")
+    assert json.loads(table.read_text()) == {"columns": ["prompt", "answer"], "data": [["prompt 1", "answer 1"]]}
 
 
 def test_a_missing_tracker_is_named_before_anything_is_made(flags, tmp_path, monkeypatch):
