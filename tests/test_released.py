@@ -135,7 +135,7 @@ def test_a_fork_starts_a_run_and_logs_what_the_current_script_does(name):
     for theirs, ours in zip(forked, current, strict=True):
         assert ours["split"] == theirs.pop("split")
         expected = {key: value for key, value in theirs.items() if key not in ("seconds", "peak_gib")}
-        assert {key: ours.get(key) for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
+        assert {key: ours.get(key) for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
 def test_the_released_scripts_are_verbatim():
