@@ -11,14 +11,13 @@ from functools import partial
 from itertools import chain, count, islice
 from typing import Any, TextIO
 
-from ..aliases import Row
+from ..aliases import Numeral, Row
 from ..errors import Mistake, blame
 from .layouts import ANSWER_FIELDS
 
 MAX_ROW_CHARACTERS = 4_000_000
 TOO_LONG = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters a row; split it"
 
-_ADVICE = "give one object a line, or one array of objects"
 _BLOCK = 2**16  # characters that are read at once from an array
 _SPACES = re.compile(r"[ \t\r\n]*")
 
@@ -34,6 +33,11 @@ def _lines(file: TextIO) -> Iterator[str]:
 # --- JSON ---
 
 
+def _not_json(line: int, cause: str, text: str, place: int) -> Mistake:
+    near = text[max(0, place - 20) : place + 20].strip()
+    return Mistake(f"line {line} is not JSON ({cause}, near {near!r}); give one object a line, or one array of objects")
+
+
 def _object(pairs: list[tuple[str, Any]], complain: Callable[[str], None]) -> Row:
     found = dict(pairs)
     if len(found) < len(pairs):
@@ -46,8 +50,8 @@ def _object(pairs: list[tuple[str, Any]], complain: Callable[[str], None]) -> Ro
 def read_json(file: TextIO, complain: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
     """One array, or one object a line, whatever the file is called. `complain` is told of a key given twice."""
     decoder = json.JSONDecoder(
-        parse_int=str,
-        parse_float=str,  # so that 1.50 stays "1.50"
+        parse_int=Numeral,
+        parse_float=Numeral,
         parse_constant=lambda _: None,  # NaN is how pandas writes an empty cell.
         object_pairs_hook=partial(_object, complain=complain),
     )
@@ -66,7 +70,7 @@ def _read_lines(file: TextIO, decoder: json.JSONDecoder) -> Iterator[tuple[str, 
         try:
             row = decoder.decode(line)
         except json.JSONDecodeError as error:
-            raise Mistake(f"line {number} is not JSON ({error.msg}, column {error.colno}); {_ADVICE}") from None
+            raise _not_json(number, error.msg, line, error.pos) from None
         except RecursionError:
             raise Mistake(f"line {number} is nested too deep; flatten it") from None
         except Mistake as mistake:
@@ -131,7 +135,7 @@ class _Window:
 
     def not_json(self, cause: str, place: int) -> Mistake:
         line = self.lines_before + self.text.count("\n", 0, place) + 1
-        return Mistake(f"line {line} is not JSON ({cause}); {_ADVICE}")
+        return _not_json(line, cause, self.text, place)
 
 
 def _read_array(window: _Window, decoder: json.JSONDecoder) -> Iterator[tuple[str, Any]]:
@@ -183,7 +187,8 @@ def _find_header(top: list[str], separators: str, known: set[str]) -> tuple[int,
 def _check_cells(cells: list[str], header: list[str], separator: str, where: str) -> None:
     surplus = "".join(cells[len(header) :]).strip()
     if len(cells) < len(header) or surplus:
-        raise Mistake(f"{where} has {len(cells)} cells, the header {len(header)}; quote cells with {separator!r}")
+        problem = f"{where} has {len(cells)} cells, the header {len(header)}, and starts {cells[0][:40]!r}"
+        raise Mistake(f"{problem}; quote cells with {separator!r}")
     if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
         raise Mistake(f"{where} opens a quote that swallows the next rows; close it, or save as JSON Lines")
 
