@@ -1,6 +1,7 @@
 """How time and memory grow with the rows, the vocabulary and the batch. Prints a Markdown table.
 
     python tests/bench/scale.py rows judgments scoring resuming vocabulary batch
+    python tests/bench/scale.py startup --against ANOTHER_CHECKOUT
 
 Each line is one run of a script on the CPU, on made-up rows and random weights. Needs gpt2's tokenizer, and Linux.
 """
@@ -10,11 +11,13 @@ import json
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from standins import standin
@@ -52,23 +55,35 @@ def private_gib(pid: int) -> float:
     return 0.0
 
 
-def measure(title: str, script: str, flags: str, out: str = "") -> None:
+def steps_logged(out: str) -> list[dict]:
+    with suppress(FileNotFoundError):
+        whole_lines = Path(out, "metrics.jsonl").read_text().split("\n")[:-1]
+        return [record for record in map(json.loads, whole_lines) if record["split"] == "train"]
+    return []
+
+
+def measure(title: str, script: str, flags: str, out: str = "", root: Path = ROOT, kill: bool = False) -> None:
+    """With `kill`, the run is killed as soon as it has logged a step."""
     out = out or tempfile.mkdtemp(dir=".")
     shared = f"--out {out} --dtype fp32 --lr 1e-12 --dropout 0 --eval-every 0 --save-every 0"
-    command = [sys.executable, ROOT / f"{script}.py", *shared.split(), *flags.split()]
-    private = 0.0
+    command = [sys.executable, root / f"{script}.py", *shared.split(), *flags.split()]
+    private, killed, start = 0.0, False, time.monotonic()
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, stdout=log, stderr=log)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             private = max(private, private_gib(process.pid))
+            if kill and steps_logged(out):
+                os.kill(process.pid, signal.SIGKILL)
+                killed = True
             time.sleep(0.02)
-        if ended[1]:
+        elapsed = time.monotonic() - start
+        if ended[1] and not killed:
             log.seek(0)
             sys.exit(f"{title} failed:\n{log.read()[-3000:]}")
     seconds, peak = ended[2].ru_utime + ended[2].ru_stime, ended[2].ru_maxrss / 2**20
-    steps = [x for x in map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()) if x["split"] == "train"]
+    steps = steps_logged(out)
     last = f"{steps[-1]['seconds']:.1f}" if steps else ""
-    cells = [f"{script}.py, {title}", f"{seconds:.0f}", last, f"{peak:.2f}", f"{private:.2f}"]
+    cells = [f"{script}.py, {title}", f"{elapsed:.0f}", f"{seconds:.0f}", last, f"{peak:.2f}", f"{private:.2f}"]
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -76,6 +91,24 @@ def rows() -> None:
     model = decoder("small", **SMALL)
     for count in (100_000, 1_000_000):
         measure(f"{count:,} rows", "sft", f"--model {model} --train {write_rows(count)} --steps 1 --eval-every 1")
+
+
+def startup(against: Path | None) -> None:
+    """Up to the first step. The line of 100 rows is what the imports and the model take."""
+    flags = f"--model {decoder('small', **SMALL)} --train"
+    start = partial(measure, script="sft", kill=True)
+    start("100 rows", flags=f"{flags} {write_rows(100)} --epochs 1000")
+    million = f"{flags} {write_rows(1_000_000)}"
+    start("1,000,000 rows", flags=million, out="run")
+    Path("run/metrics.jsonl").unlink()
+    start("the same, restarted", flags=million, out="run")
+    with open("rows.jsonl") as lines, open("rows.json", "w") as array:
+        array.write("[" + next(lines))
+        array.writelines("," + line for line in lines)
+        array.write("]")
+    start("the same, as a JSON array", flags=f"{flags} rows.json")
+    if against:
+        start(f"1,000,000 rows, in {against.name}", flags=million, root=against)
 
 
 def judgments() -> None:
@@ -124,14 +157,15 @@ def batch() -> None:
 
 
 def main() -> None:
-    checks = {check.__name__: check for check in (rows, judgments, scoring, resuming, vocabulary, batch)}
+    checks = {check.__name__: check for check in (rows, startup, judgments, scoring, resuming, vocabulary, batch)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checks", nargs="+", choices=checks)
-    names = parser.parse_args().checks
-    print(
-        "| Run | Processor seconds in all | Its last step, s | Peak GiB | Without mapped files |\n|---|---|---|---|---|"
-    )
-    for name in names:
+    parser.add_argument("--against", type=Path, help="for startup: a checkout of another version, to time as well")
+    args = parser.parse_args()
+    checks["startup"] = partial(startup, args.against and args.against.resolve())
+    print("| Run | Seconds | Processor seconds in all | Its last step, s | Peak GiB | Without mapped files |")
+    print("|---|---|---|---|---|---|")
+    for name in args.checks:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
             checks[name]()
