@@ -1,6 +1,7 @@
 """Functions of the logits a chunk at a time, held against the dense ones."""
 
 import pytest
+import torch
 from helpers import (
     dense_kl,
     dense_logits,
@@ -36,3 +37,41 @@ def test_chunked_value_and_gradients_equal_the_dense_ones(tiny, family, chunk, m
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     for name, weight in plain.named_parameters():
         assert_close(model.weights[f"hf.{name}"].grad.cpu(), weight.grad.float(), atol=2e-4, rtol=1e-3)
+
+
+def gated(q, p, gate):
+    return {"loss": gate.sigmoid() * dense_kl(p, q)}
+
+
+def dense_gated(tiny, gate):
+    plain = reference(tiny())
+    values = gated(dense_logits(plain, EXAMPLES), dense_logits(reference(tiny("llama")), EXAMPLES), gate)["loss"]
+    return plain, values
+
+
+def test_a_learned_gate_gets_its_gradient(tiny, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_LOGITS", {"cpu": 48})
+    model, other, batch = load(tiny()), load(tiny("llama"), trained=False), common.Batch(EXAMPLES)
+    table, exact = (torch.linspace(-1, 1, 16, dtype=t, requires_grad=True) for t in (torch.float32, torch.float64))
+    common.chunked(gated, model(batch), other(batch), table[batch.labels])["loss"].backward()
+    dense_gated(tiny, exact[batch.labels])[1].sum().backward()
+    assert_close(table.grad, exact.grad.float(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_trained_tensor_that_is_no_argument_is_refused(tiny):
+    scale, batch = torch.ones((), requires_grad=True), common.Batch(EXAMPLES)
+    with pytest.raises(common.Mistake, match="would get no gradient"):
+        common.chunked(lambda q: {"loss": scale * q.logsumexp(-1)}, load(tiny())(batch))
+
+
+def test_a_loss_that_is_not_linear_in_its_answers_has_the_dense_gradient(tiny, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_LOGITS", {"cpu": 48})
+    model, other, batch = load(tiny()), load(tiny("llama"), trained=False), common.Batch(EXAMPLES)
+    gate = torch.zeros(len(batch.labels))
+    values = common.per_position(gated, model(batch), other(batch), gate)["loss"]
+    plain, expected = dense_gated(tiny, gate)
+    assert_close(values, expected.float(), atol=1e-4, rtol=1e-4)
+    batch.per_answer(values).square().sum().backward()
+    sum(part.sum() ** 2 for part in expected.split([len(example.answer) for example in EXAMPLES])).backward()
+    for name, weight in plain.named_parameters():
+        assert_close(model.weights[f"hf.{name}"].grad, weight.grad.float(), atol=1e-3, rtol=1e-3)

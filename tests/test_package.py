@@ -1,5 +1,6 @@
 """Installed outside the checkout, the package runs the same job."""
 
+import shutil
 import sys
 import zipfile
 
@@ -31,5 +32,10 @@ def test_the_installed_package_runs_under_torchrun(tiny, tmp_path, source):
     words = [*launcher, "--master_addr=127.0.0.1", "-m", "plainkd.promptkd", *argv(**SMALL | flags, out="installed")]
     done = execute(words, cwd=tmp_path, env=ON_CPU | {"PYTHONPATH": str(tmp_path / "site")})
     assert done.returncode == 0, done.stderr[-3000:]
+    shutil.copy(ROOT / "promptkd.py", tmp_path / "fork.py")  # One file, with no common.py beside it.
+    words = [sys.executable, "fork.py", *argv(**SMALL | flags, out="forked")]
+    done = execute(words, cwd=tmp_path, env=ON_CPU | {"PYTHONPATH": str(tmp_path / "site")})
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert metrics(tmp_path / "forked", "loss") == pytest.approx(metrics(tmp_path / "installed", "loss"), rel=1e-3)
     finish("promptkd", tmp_path / "checkout", **flags)
     assert metrics(tmp_path / "installed", "loss") == pytest.approx(metrics(tmp_path / "checkout", "loss"), rel=1e-3)

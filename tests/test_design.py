@@ -1,0 +1,71 @@
+"""The rules of docs/design.md that a program can check."""
+
+import ast
+import graphlib
+import re
+
+import pytest
+from helpers import ROOT
+
+import common
+
+FLOORS = ["", "data", "models", "runs"]  # from the ground up
+MODULES = sorted(path for path in (ROOT / "_common").rglob("*.py") if path.name != "__init__.py")
+SCRIPTS = [path for path in [*ROOT.glob("*.py"), *ROOT.glob("examples/forks/*.py")] if path.name != "common.py"]
+
+
+def nodes(path, *kinds):
+    return [node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, kinds)]
+
+
+def packages(path):
+    """What a file imports by absolute name."""
+    names = [alias.name for node in nodes(path, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes(path, ast.ImportFrom) if not node.level]
+    return {name.partition(".")[0] for name in names}
+
+
+def neighbours(path):
+    """The modules of _common that one of them imports."""
+    found = set()
+    for node in nodes(path, ast.ImportFrom):
+        if node.level:
+            target = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            names = [target / alias.name for alias in node.names] if target.is_dir() else [target]
+            found |= {name.with_suffix(".py") for name in names}
+    return found
+
+
+def floor(path):
+    return "".join(path.relative_to(ROOT / "_common").parts[:-1])
+
+
+def test_imports_point_down_and_never_in_a_circle():
+    graph = {path: neighbours(path) for path in MODULES}
+    assert any(graph.values())
+    for path, imported in graph.items():
+        assert not packages(path) & {"common", "_common", "plainkd", *(script.stem for script in SCRIPTS)}, path
+        for other in imported:
+            assert FLOORS.index(floor(other)) <= FLOORS.index(floor(path)), (path, other)
+            assert (floor(path), floor(other)) != ("runs", "models"), (path, other)
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+def test_a_script_uses_only_public_names_and_no_other_script(script):
+    assert not packages(script) & {"_common", "accelerate", "peft", "trl", *(other.stem for other in SCRIPTS)}
+    for node in nodes(script, ast.Attribute):
+        owner = getattr(node.value, "id", None)
+        assert owner != "common" or node.attr in common.__all__, node.attr
+        assert owner == "self" or not re.match("_[a-z]", node.attr), node.attr
+
+
+def test_no_file_outgrows_its_room():
+    limits = dict.fromkeys(SCRIPTS, 650) | {ROOT / "common.py": 500} | dict.fromkeys(MODULES, 350)
+    assert [path.name for path, limit in limits.items() if path.read_text("utf-8").count("\n") > limit] == []
+
+
+def test_the_design_page_has_every_module_and_the_reference_every_name():
+    design, reference = ((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("design", "reference"))
+    assert [path.stem for path in MODULES if f"`{path.stem}`" not in design] == []
+    assert [name for name in common.__all__ if not re.search(rf"`{name}\b", reference)] == []
