@@ -100,7 +100,7 @@ def test_a_chat_template_gives_one_start_token_and_its_own_end_of_turn(encode):
         "<s>[user]i\n\nc<eot>\n[assistant]⟦o<eot>⟧"
     )
     assert encode({"messages": MESSAGES[1:]}, spell=spell)[0] == (
-        "<s>[user]a<eot>\n[assistant]⟦b<eot>⟧\n[user]c<eot>\n[assistant]⟦d<eot>⟧"
+        "<s>[user]a<eot>\n[assistant]⟦ b <eot>⟧\n[user]c<eot>\n[assistant]⟦d<eot>⟧"
     )
     assert encode({"prompt": "p", "output": "o"}, spell=spell)[0] == "<s>p⟦o</s>⟧"
 
@@ -112,7 +112,7 @@ def test_budgets_are_separate_and_counted(encode):
     assert encode({"prompt": "abcdefgh A:", "output": "0"}, notes=notes, **limits)[0] is None
     assert encode({"prompt": "abcdefgh A:", "output": "0"}, False, notes=notes, **limits)[0] == "abc A:⟦0</s>⟧"
     assert encode({"prompt": "abc", "output": " "}, notes=notes, **limits)[0] is None
-    assert list(notes.values()) == [1, 1, 1, 1]
+    assert [count for note, count in notes.items() if "answer tokens" not in note] == [1, 1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,6 @@ def test_budgets_are_separate_and_counted(encode):
         ({"instruction": " ", "output": "y"}, {}, "prompt is empty"),
         ({"text": "x", "summary": "y"}, {"target": "{summary}"}, "add --template"),
         ({"prompt": "x", "output": "5"}, {"labels": tuple("12345")}, "'5' is not an index"),
-        ({"messages": [{"role": "assistant", "content": "x", "weight": 0}]}, {}, "weight"),
         ({"prompt": "", "output": "y"}, {}, "prompt is empty"),
         ({"prompt": {"a": 1}, "output": "y"}, {}, "nested"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, {}, "narrator"),

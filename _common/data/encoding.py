@@ -1,4 +1,4 @@
-"""From a row to its examples."""
+"""From a row to its examples, within the budgets."""
 
 from __future__ import annotations
 
@@ -8,17 +8,21 @@ from dataclasses import dataclass
 
 from ..aliases import Row
 from ..args import DataArgs
-from ..errors import Mistake, blame
-from .examples import Example
-from .layouts import alpaca_prompt, standardise
+from ..errors import Mistake
+from . import format_1
+from .composing import Composed, compose, ends_once, turns_of
+from .examples import Example, remove_middle
+from .layouts import Reading, read_row, unread_fields
+from .spelling import framed, ids_of
 from .tokens import Tokens
+from .turns import is_empty, with_numbers, without
 
 Encode = Callable[[Row, bool, Counter[str]], list[Example]]
 
 
 @dataclass
 class Encoder:
-    """Turns a row into token ids. Prompt and answer are tokenised apart, so training and sampling see the same ids."""
+    """Turns a row into the ids that the model will meet in use. An example's `row` is itself a row that it reads."""
 
     model: Tokens
     args: DataArgs
@@ -26,72 +30,113 @@ class Encoder:
     needs_prompt: bool = False  # refuse rows of plain text
 
     def __call__(self, row: Row, training: bool, notes: Counter[str]) -> list[Example]:
-        """The row's example, or none if it is dropped. What was cut or dropped is counted in `notes`."""
-        standard, answers = standardise(row, self.args, training and self.needs_answer)
-        example, end = self._prompt(standard)
-        budget = self.args.max_new_tokens
-        if answers:
-            example.answer = self._ids(answers[0]) + ([] if row.get("unfinished") is True else [end])
-        if "text" in standard:
-            if self.needs_prompt:
-                raise Mistake("a row of plain `text` has no prompt to answer; try --columns prompt=text")
-            ids = self._ids((answers or [""])[0], special=True)
-            ids += [end] * (ids[-1:] != [end])
-            example.prompt, example.answer, budget = ids[:1], ids[1:], budget + self.args.max_prompt_length - 1
+        """The row's examples: one, or none if it is dropped, or the pieces of a long text. `notes` counts the cuts."""
+        if self.args.row_format == 1:
+            return format_1.encode(self, row, training, notes)
+        reading = read_row(row, self.args, training and self.needs_answer)
+        finished = str(row.get("unfinished")).lower() != "true"
+        if "text" in reading.standard:
+            examples = self._pieces(reading, training, finished, notes)
         else:
-            example.references = [standard["value"]] if standard.get("value") else answers
-        if not example.text.strip() and "text" not in standard:
-            raise Mistake("the prompt is empty; fill it in or remove the row")
+            examples = self._answered(reading, training, finished, notes)
+
+        columns = with_numbers(without(row, *reading.read))
+        for name in unread_fields(columns, self.args):
+            notes[f"unread field {name}"] += 1
+        for example in examples:
+            example.columns = columns
+        return examples
+
+    def _answered(self, reading: Reading, training: bool, finished: bool, notes: Counter[str]) -> list[Example]:
+        composed = compose(reading, self.model, finished)
+        example = composed.example
         if training and self.needs_answer and not example.answer and not example.learned:
             notes["dropped for an empty answer"] += 1
             return []
-        if (extra := len(example.prompt) - self.args.max_prompt_length) > 0:
-            if training and not self.model.seq2seq:
-                notes[f"dropped for a prompt over --max-prompt-length {self.args.max_prompt_length}"] += 1
-                return []
+        total = _tokens_with_loss(example)
+
+        budget = self.args.max_prompt_length
+        if self._fits(example):
+            pass
+        elif not training or self.model.seq2seq:
             notes["with the prompt shortened"] += 1
-            head = self.args.max_prompt_length // 2  # The middle goes, so that the task and the closing cue stay.
-            del example.prompt[head : head + extra]
-            example.learned = [i if i < head else i - extra for i in example.learned if not head <= i <= head + extra]
-        if len(example.answer) > budget:
+            remove_middle(example, budget)
+        elif shorter := self._first_turns(composed):
+            notes["cut at a turn"] += 1
+            composed = shorter
+            example = shorter.example
+        else:
+            notes[f"dropped for a prompt over --max-prompt-length {budget}"] += 1
+            self._count(notes, training, total, 0, 0)
+            return []
+        in_reach = _tokens_with_loss(example)
+
+        if len(example.answer) > self.args.max_new_tokens:
             notes["with the answer cut"] += 1
-            del example.answer[budget:]
+            del example.answer[self.args.max_new_tokens :]
         if not example.answer and not example.references:
             notes["with no answer"] += 1
+        notes.update(composed.notes)
+        self._count(notes, training, max(total, in_reach), in_reach, _tokens_with_loss(example))
         return [example]
 
-    def _ids(self, text: str, special: bool = False) -> list[int]:
-        return self.model.tokenizer.encode(text, add_special_tokens=special)
+    def _fits(self, example: Example) -> bool:
+        return len(example.prompt) + len(example.cue) <= self.args.max_prompt_length
 
-    def _prompt(self, row: Row) -> tuple[Example, int]:
-        """The example without its answer, and the token that is to end the answer."""
-        tokenizer, end = self.model.tokenizer, self.model.tokenizer.eos_token_id
-        turns = row.get("messages", [])
-        if "instruction" in row and (tokenizer.chat_template or self.args.template == "chat"):
-            turns = [{"role": "user", "content": f"{row['instruction']}\n\n{row['input']}".strip()}]
-        if not turns:
-            text = alpaca_prompt(row["instruction"], row["input"]) if "instruction" in row else row.get("prompt", "")
-            return Example(self._ids(text, special=True), [], text=text, row=row), end
+    def _first_turns(self, whole: Composed) -> Composed | None:
+        """A conversation as far as its last reply whose prompt fits, which becomes the answer."""
+        standard = whole.example.row
+        turns = turns_of(standard, self.model)
+        others = without(standard, "messages", "instruction", "input", "system", "history", "value")
+        for number, places in reversed(whole.replies.items()):
+            reply = turns[number]
+            if places.start > self.args.max_prompt_length or is_empty(reply):
+                continue
+            reading = Reading({"messages": turns[:number]} | others, [reply["content"]], reply)
+            composed = compose(reading, self.model)
+            if self._fits(composed.example):
+                return composed
+        return None
 
-        # A marker stands in for each earlier reply, to show where the template puts it.
-        replies = [turn["content"] for turn in turns if turn["role"] == "assistant"]
-        marked = [turn | {"content": "\ue000\ue001"} if turn["role"] == "assistant" else turn for turn in turns]
-        if tokenizer.chat_template:
-            with blame("the tokenizer's chat template refuses this conversation", Exception):
-                frame = tokenizer.apply_chat_template(marked, tokenize=False, add_generation_prompt=True)
-            end = self.model.end_of_turn
-        else:
-            frame = "".join(f"<|{turn['role']}|>\n{turn['content']}\n" for turn in marked) + "<|assistant|>\n"
-            frame = frame.replace("\ue001", "\ue001" + tokenizer.eos_token)
-        text, *gaps = frame.split("\ue000\ue001")
-        if len(gaps) != len(replies):
-            raise Mistake("the tokenizer's chat template leaves out or repeats a reply")
-        ids, learned = self._ids(text, special=not tokenizer.chat_template), list[int]()
-        for reply, gap in zip(replies, gaps, strict=True):
-            reply_ids, gap_ids = self._ids(reply), self._ids(gap)
-            closing = gap_ids.index(end) + 1 if end in gap_ids[:2] else 0  # Some templates put a space before it.
-            learned += range(len(ids), len(ids) + len(reply_ids) + closing)
-            ids, text = ids + reply_ids + gap_ids, text + reply + gap
-        if self.model.seq2seq:
-            ids, learned = self._ids(text, special=True), []
-        return Example(ids, [], learned, text, row=row), end
+    def _count(self, notes: Counter[str], training: bool, total: int, in_reach: int, kept: int) -> None:
+        """Of a row's `total` answer tokens, `in_reach` have a prompt that fits."""
+        if not training or not self.needs_answer:
+            return
+        notes["answer tokens"] += total
+        notes["answer tokens kept"] += kept
+        if in_reach < total:
+            notes["answer tokens lost to --max-prompt-length"] += total - in_reach
+        if kept < in_reach:
+            notes["answer tokens lost to --max-new-tokens"] += in_reach - kept
+
+    def _pieces(self, reading: Reading, training: bool, finished: bool, notes: Counter[str]) -> list[Example]:
+        """Plain text, in pieces as long as both budgets together. Each token but the first is an answer in one."""
+        if self.needs_prompt:
+            raise Mistake("a row of plain `text` has no prompt to answer; try --columns prompt=text")
+        model = self.model
+        text, has_end = ends_once(model, "".join(reading.answers))
+        ids = framed(ids_of(model.tokenizer, text), model.start_ids, [])
+        if finished and not has_end:
+            ids.append(model.tokenizer.eos_token_id)
+        if not reading.answers or len(ids) < 2:
+            notes["dropped for an empty answer"] += 1
+            return []
+
+        size = self.args.max_prompt_length + self.args.max_new_tokens
+        pieces: list[Example] = []
+        first = 1
+        while first < len(ids):
+            prompt = [ids[first - 1]]
+            if pieces and len(model.start_ids) + 1 < size:
+                prompt = model.start_ids + prompt
+            answer = ids[first : first + size - len(prompt)]
+            pieces.append(Example(prompt, answer, row=reading.standard))
+            first += len(answer)
+        if len(pieces) > 1:
+            notes["more from splitting long texts"] += len(pieces) - 1
+        self._count(notes, training, len(ids) - 1, len(ids) - 1, len(ids) - 1)
+        return pieces
+
+
+def _tokens_with_loss(example: Example) -> int:
+    return len(example.learned) + len(example.answer)

@@ -1,16 +1,22 @@
-"""From a row as people have it to a prompt in a standard form, and its answers."""
+"""From a row as people have it to a prompt in a standard form, and its answers. Each layout has a reader.
+
+A standard prompt is `prompt`; or `messages`, with any `tools`; or `instruction` and `input`, with any `system` and
+`history`; or for plain text, an empty `text`. It doesn't depend on the model.
+"""
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any
 
 from ..aliases import Row
 from ..args import DataArgs
-from ..errors import Mistake, blame
+from ..errors import Mistake
 from ..fields import as_text, fill_template, look_up, template_fields
+from .turns import instruction_as_turns, is_conversation, is_empty, is_learnt, read_turns, structured, tools_as_text
 
 ANSWER_FIELDS = {  # each layout's prompt field and its answer's names, in order of precedence
     "prompt": ("completion", "response", "output"),
@@ -18,123 +24,241 @@ ANSWER_FIELDS = {  # each layout's prompt field and its answer's names, in order
     "question": ("answer_value", "answer"),
     "source": ("target",),
 }
-
-
 GROUP_FIELDS = ("task_name", "category", "topic")
-
-
-_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
-
-
-_ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
-
-
 COT_MARKER = "\nTherefore, the answer is: "
 
-
-def alpaca_prompt(instruction: str, context: str) -> str:
-    head = _ALPACA.format(", paired with an input that provides further context" if context else "")
-    middle = f"### Input:\n{context}\n\n" if context else ""
-    return f"{head}\n\n### Instruction:\n{instruction}\n\n{middle}### Response:\n"
-
-
-def _turns(row: Row) -> list[Row]:
-    """A conversation in OpenAI's or ShareGPT's layout, as role and content."""
-    with blame("a conversation is a list of turns with role and content", ValueError, LookupError, TypeError):
-        found = row.get("messages") or row["conversations"]
-        preamble = [as_text(row.get("system")), as_text(row.get("tools"))]
-        system = "\n\n".join(text for text in preamble if text not in ("", "[]"))
-        turns = [{"role": "system", "content": system}] if system else []
-        for turn in json.loads(found) if isinstance(found, str) else found:
-            turn = {name.strip().lower(): value for name, value in dict(turn).items()}
-            role = as_text(turn.get("role") or turn["from"]).strip().lower()
-            content = as_text(turn["content"] if "content" in turn else turn["value"]).strip()
-            if _ROLES.get(role, role) not in ("system", "user", "assistant", "tool") or turn.get("tool_calls"):
-                raise Mistake(f"can't read the turn by {role!r}; give text by system, user, assistant or tool")
-            if as_text(turn.get("weight")) not in ("", "1"):
-                raise Mistake("a turn has a `weight`, but every assistant turn carries loss here; remove it")
-            turns.append({"role": _ROLES.get(role, role), "content": content})
-    return turns
+_ANY_ANSWER = (*dict.fromkeys(chain(*ANSWER_FIELDS.values())), "label")
+_KEPT_FIELDS = (*GROUP_FIELDS, "response_split")
+_MAY_MATTER = {
+    *("system", "system_prompt", "history", "tools", "functions", "documents", "chat_template_kwargs"),
+    *("instruction", "input", "context", "passage", "choices", "options", "image", "images", "audio", "video"),
+    *("reasoning", "reasoning_content", "thinking", "chosen", "rejected", "completion", "output", "weight", "loss"),
+}
+_ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
+_ENDS_IN_VALUE = re.compile(r"####[^\w\n]*\d[\d,.]*\s*$")
+_NO_FLAGS = DataArgs()
 
 
-def _label_word(answer: str, labels: Sequence[str]) -> str:
-    words = {"false": 0, "true": 1} | {name: i for i in range(len(labels)) for name in (str(i), f"{i}.0")}
-    words |= {word.lower(): i for i, word in enumerate(labels) if word.lower() not in words and not word.isdigit()}
-    if words.get(answer.strip().lower(), len(labels)) >= len(labels):
+@dataclass
+class Reading:
+    """What a row says."""
+
+    standard: Row  # the prompt, and the fields that weigh, group or judge the answer
+    answers: list[str] = field(default_factory=list)
+    reply: Row = field(default_factory=dict)  # a conversation's last turn, which may hold more than its text
+    read: set[str] = field(default_factory=set)  # the names of the fields that went into these
+
+
+def alpaca_prompt(instruction: str, context: str, system: str = "", history: Sequence[Sequence[str]] = ()) -> str:
+    parts = [system] if system else []
+    parts.append(_ALPACA.format(", paired with an input that provides further context" if context else ""))
+    for asked, answered in history:
+        parts += [f"### Instruction:\n{asked}", f"### Response:\n{answered}"]
+    parts.append(f"### Instruction:\n{instruction}")
+    if context:
+        parts.append(f"### Input:\n{context}")
+    return "\n\n".join([*parts, "### Response:\n"])
+
+
+def label_word(answer: str, labels: Sequence[str]) -> str:
+    """The word of --labels for a class index, a boolean, or one of those words."""
+    indices = {"false": 0, "true": 1}
+    for index in range(len(labels)):
+        indices[str(index)] = indices[f"{index}.0"] = index
+    for index, word in enumerate(labels):
+        if not word.isdigit():
+            indices.setdefault(word.lower(), index)
+    index = indices.get(answer.strip().lower(), len(labels))
+    if index >= len(labels):
         raise Mistake(f"the target {answer[:50]!r} is not an index into --labels {' '.join(labels)}")
-    return labels[words[answer.strip().lower()]]
+    return labels[index]
 
 
-def _layout(row: Row, args: DataArgs) -> str:
-    """How to read a row: template, messages, text, cot, or the name of its prompt's field."""
+def read_row(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
+    """With `needs_answer`, a row that lacks its answer's field is refused."""
+    is_formatted = row.get("formatted") is True
+    flags = _NO_FLAGS if is_formatted else args
+    reading = _read_layout(row, flags, needs_answer)
+    if flags.labels:
+        reading.answers = [label_word(answer, flags.labels) for answer in reading.answers]
+    if is_formatted or flags.labels or flags.target != "auto" or flags.template != "auto":
+        reading.standard["formatted"] = True  # so that the flags don't shape it twice, should it be read again
+
+    for name in _KEPT_FIELDS:
+        if name in row and as_text(row[name]):
+            reading.standard[name] = as_text(row[name])
+    try:
+        reading.standard["weights"] = float(as_text(row.get("weights")) or 1)
+    except ValueError as error:
+        raise Mistake(f"the field `weights` must be a number: {error}") from None
+    reading.read.update(_KEPT_FIELDS, ("weights", "unfinished", "formatted"))
+    return reading
+
+
+def unread_fields(columns: Row, args: DataArgs) -> list[str]:
+    """Those of a row's other fields that look as if the model should have met them."""
+    named = (*template_fields(args.template), *template_fields(args.target))
+    names = sorted(_MAY_MATTER.intersection(columns).difference(named))
+    return [name for name in names if str(columns[name]).strip() not in ("", "None", "[]", "{}")]
+
+
+def _read_layout(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
     if template_fields(args.template):
-        return "template"
-    if row.get("messages") or row.get("conversations"):
-        return "messages"
-    answered = [name for name, answers in ANSWER_FIELDS.items() if name in row and row.keys() & answers]
-    layout = next((name for name in (*answered, "text", *ANSWER_FIELDS) if name in row), None)
-    if layout is None:
-        raise Mistake(
-            f"found the fields {list(row)}, but no prompt, instruction, question, source, text or messages. "
-            "Rename them with --columns NEW=OLD, or use --template and --target"
-        )
-    if layout == "text" and (args.labels or "text" not in (template_fields(args.target) or ["text"])):
+        return _read_format_string(row, args, needs_answer)
+    for name in ("messages", "conversations"):
+        if row.get(name):
+            return _read_conversation(row, args, read_turns(row[name]), {name})
+
+    name = _prompt_field(row)
+    if name == "text":
+        return _read_text(row, args)
+    if name == "prompt" and is_conversation(row["prompt"]):
+        return _read_conversational_prompt(row, args, needs_answer)
+    if name == "question" and ("answer_value" in row or _ENDS_IN_VALUE.search(str(row.get("answer")))):
+        return _read_chain_of_thought(row, args, needs_answer)
+    style = "instruction" if name in ("instruction", "question") else "plain"
+    reading = _read_question(row, name, style if args.template == "auto" else args.template)
+    _read_answers(reading, row, ANSWER_FIELDS[name], args, needs_answer)
+    return reading
+
+
+def _prompt_field(row: Row) -> str:
+    for name, answer_names in ANSWER_FIELDS.items():
+        if name in row and not row.keys().isdisjoint(answer_names):
+            return name
+    for name in ("text", *ANSWER_FIELDS):
+        if name in row:
+            return name
+    raise Mistake(
+        f"found the fields {list(row)}, but no prompt, instruction, question, source, text or messages. "
+        "Rename them with --columns NEW=OLD, or use --template and --target"
+    )
+
+
+def _read_answers(reading: Reading, row: Row, names: Sequence[str], args: DataArgs, needs_answer: bool) -> None:
+    """From --target, or else from the first of `names` that the row has. A list is a list of references."""
+    names = template_fields(args.target) or names
+    present = [name for name in names if name in row]
+    if not present and needs_answer:
+        raise Mistake(f"training needs an answer ({' or '.join(names)}), but found {list(row)}; see --target")
+    if not present:
+        return
+    if not template_fields(args.target):
+        answer = row[present[0]]
+        reading.read.add(present[0])
+    elif re.fullmatch(r"\{[^{}]+\}", args.target):
+        answer = look_up(args.target[1:-1], row)
+    else:
+        answer = fill_template(args.target, row)
+    texts = map(as_text, answer if isinstance(answer, list) else [answer])
+    reading.answers = [text for text in texts if text.strip()]
+
+
+# --- The readers ---
+
+
+def _read_format_string(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
+    reading = Reading({"prompt": fill_template(args.template, row)})
+    names = [name for name in _ANY_ANSWER if name not in template_fields(args.template)]
+    _read_answers(reading, row, names, args, needs_answer)
+    return reading
+
+
+def _read_text(row: Row, args: DataArgs) -> Reading:
+    if args.labels or "text" not in (template_fields(args.target) or ["text"]):
         raise Mistake("a row of `text` has no prompt for --target or --labels to answer; add --template '{text}'")
-    has_value = "answer_value" in row or re.search(r"####[^\w\n]*\d[\d,.]*\s*$", str(row.get("answer")))
-    return "cot" if layout == "question" and has_value else layout
+    text = as_text(row["text"])
+    if template_fields(args.target):
+        text = fill_template(args.target, row)
+    return Reading({"text": ""}, [text] if text.strip() else [], read={"text"})
 
 
-def _prompt_of(row: Row, layout: str, args: DataArgs) -> Row:
-    """Any layout's prompt as `prompt`, as `messages`, as `instruction` and `input`, or for plain text, as `text`."""
-    if layout == "template":
-        return {"prompt": fill_template(args.template, row)}
-    if layout == "messages":
-        return {"messages": _turns(row)}
-    if layout == "text":
-        return {"text": ""}
-    question = as_text(row["question" if layout == "cot" else layout])
-    context = as_text(row.get("input") or row.get("context")).strip()
+def _read_question(row: Row, name: str, style: str) -> Reading:
+    """The prompt in the field `name`, in a style that is plain, cot, alpaca, chat or instruction."""
+    question = as_text(row[name])
+    if style == "plain":
+        return Reading({"prompt": question}, read={name})
+    if style == "cot":
+        prompt = f"Question:\n{question.strip()}\nAnswer reasoning:\n"
+        return Reading({"prompt": prompt if question.strip() else ""}, read={name})
+
+    context_name = "input" if row.get("input") else "context"
+    context = as_text(row.get(context_name)).strip()
+    system = as_text(row.get("system")).strip()
+    history = _history(row.get("history"))
+    standard: Row = {"instruction": question, "input": context}
+    if system:
+        standard["system"] = system
+    if history:
+        standard["history"] = history
     if not (question + context).strip():
-        return {"prompt": ""}
-    if args.template == "cot" or (args.template == "auto" and layout == "cot"):
-        return {"prompt": f"Question:\n{question.strip()}\nAnswer reasoning:\n"}
-    if args.template == "alpaca":
-        return {"prompt": alpaca_prompt(question, context)}
-    if args.template == "chat" or layout in ("instruction", "question"):
-        return {"instruction": question, "input": context}
-    return {"prompt": question}
+        standard = {"prompt": ""}
+    elif style == "alpaca":
+        standard = {"prompt": alpaca_prompt(question, context, system, history)}
+    elif style == "chat":
+        standard = {"messages": instruction_as_turns(standard)}
+    return Reading(standard, read={name, "input", context_name, "system", "history"})
 
 
-def _answer_names(layout: str, args: DataArgs) -> Sequence[str]:
-    """The fields that may hold a layout's answer, the first one found being it."""
-    if layout == "template":
-        names = dict.fromkeys([*chain(*ANSWER_FIELDS.values()), "label"])
-        return [name for name in names if name not in template_fields(args.template)]
-    return ANSWER_FIELDS.get("question" if layout == "cot" else layout, [layout])
+def _history(given: Any) -> list[list[str]]:
+    """Alpaca's earlier exchanges."""
+    shape = "`history` is a list of [instruction, response] pairs"
+    if isinstance(given, str):
+        given = structured(given.strip() or "[]", shape)
+    pairs = given or []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise Mistake(shape)
+    return [[as_text(asked), as_text(answered)] for asked, answered in pairs]
 
 
-def standardise(row: Row, args: DataArgs, needs_answer: bool) -> tuple[Row, list[str]]:
-    """A row's prompt in a standard form, with the fields that weigh, group or judge its answer; and its answers."""
-    layout = _layout(row, args)
-    standard = _prompt_of(row, layout, args)
-    names = template_fields(args.target) or _answer_names(layout, args)
-    answer = next((row[name] for name in names if name in row), None)
-    if layout == "messages":
-        turns = standard["messages"]
-        answer = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None
-    elif not row.keys() & names:
-        if needs_answer:
-            raise Mistake(f"training needs an answer ({' or '.join(names)}), but found {list(row)}; see --target")
-    elif template_fields(args.target):
-        lone = re.fullmatch(r"\{([^{}]+)\}", args.target)  # A lone field may be a list of references.
-        answer = look_up(lone[1], row) if lone else fill_template(args.target, row)
-    elif layout == "cot":
-        reasoning, _, value = as_text(answer).rpartition("####")
-        reasoning, standard["value"] = (as_text(row.get("answer_cot")) or reasoning).strip(), value.strip()
-        in_words = reasoning and "def solution(" not in reasoning
-        answer = reasoning + COT_MARKER + standard["value"] if in_words else reasoning
-    standard |= {name: as_text(row.get(name)) for name in (*GROUP_FIELDS, "response_split") if as_text(row.get(name))}
-    with blame("the field `weights` must be a number", ValueError):
-        standard["weights"] = float(as_text(row.get("weights")) or 1)
-    answers = map(as_text, answer if isinstance(answer, list) and layout != "text" else [answer])
-    return standard, [_label_word(text, args.labels) if args.labels else text for text in answers if text.strip()]
+def _read_chain_of_thought(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
+    """Reasoning is learnt, and the value at its end is judged."""
+    reading = _read_question(row, "question", "cot" if args.template == "auto" else args.template)
+    if template_fields(args.target):
+        _read_answers(reading, row, (), args, needs_answer)
+        return reading
+    name = "answer_value" if "answer_value" in row else "answer"
+    reasoning, _, value = as_text(row[name]).rpartition("####")
+    reasoning = (as_text(row.get("answer_cot")) or reasoning).strip()
+    reading.standard["value"] = value.strip()
+    reading.read.update((name, "answer_cot"))
+    if "def solution(" in reasoning:  # A program's value comes from running it.
+        reading.answers = [reasoning]
+    elif reasoning:
+        reading.answers = [reasoning + COT_MARKER + value.strip()]
+    return reading
+
+
+def _read_conversation(row: Row, args: DataArgs, turns: list[Row], read: set[str]) -> Reading:
+    """The last turn, if it is the assistant's, is the answer."""
+    system = as_text(row.get("system"))
+    if system.strip() and turns[:1] != [{"role": "system", "content": system}]:
+        turns.insert(0, {"role": "system", "content": system})
+    reading = Reading({"messages": turns}, read={*read, "system", "tools"})
+    tools = tools_as_text(row.get("tools"))
+    if tools:
+        reading.standard["tools"] = tools
+
+    if turns and turns[-1]["role"] == "assistant":
+        last = turns.pop()
+        if is_learnt(last) and not is_empty(last):
+            reading.reply = last
+            reading.answers = [last["content"]]
+    if template_fields(args.target) and not row.keys().isdisjoint(template_fields(args.target)):
+        reading.reply = {}
+        _read_answers(reading, row, (), args, needs_answer=False)
+    return reading
+
+
+def _read_conversational_prompt(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
+    """As in TRL, only the completion carries loss."""
+    turns = read_turns(row["prompt"])
+    for turn in turns:
+        if turn["role"] == "assistant":
+            turn["loss"] = False
+    for name in ANSWER_FIELDS["prompt"]:
+        if is_conversation(row.get(name)):
+            return _read_conversation(row, args, turns + read_turns(row[name]), {"prompt", name})
+    reading = _read_conversation(row, args, turns, {"prompt"})
+    _read_answers(reading, row, ANSWER_FIELDS["prompt"], args, needs_answer)
+    return reading

@@ -1,7 +1,9 @@
-"""A model's tokenizer and end tokens, which is all that the data needs of it."""
+"""A model's tokenizer, chat template and end tokens, which is all that the data needs of it."""
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,37 +13,104 @@ import transformers
 
 from ..args import Args, ModelArgs
 from ..errors import Mistake, blame
+from ..ranks import warn
+from . import format_1
+from .spelling import frame_of
+from .template import END_THINK, THINK, Template
 
 
-def _load_tokenizer(source: str, args: ModelArgs) -> tuple[Any, int]:
-    """A tokenizer, and the special token with which its chat template closes a reply: for most, the end token."""
+def _load_tokenizer(source: str, args: ModelArgs) -> Any:
     with blame(f"can't load a tokenizer from {source} (see --tokenizer)", Exception):
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=args.trust_remote_code)
         if tokenizer.eos_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise Mistake("it is empty, or has no end token")
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
-        text = tokenizer.apply_chat_template(chat, tokenize=False) if tokenizer.chat_template else ""
-    ids = tokenizer.encode(text.partition("\ue000")[2].strip(), add_special_tokens=False)[:1]
-    return tokenizer, ids[0] if ids and not tokenizer.decode(ids, skip_special_tokens=True) else tokenizer.eos_token_id
+    return tokenizer
+
+
+def _choose_tokenizer(own: str, args: ModelArgs, trained: bool) -> Any:
+    tokenizer = _load_tokenizer(args.tokenizer or own, args)
+    if args.tokenizer and not trained:  # A teacher whose own ids differ keeps them, so that the difference shows.
+        with suppress(Mistake):
+            theirs = _load_tokenizer(own, args)
+            if not tokenizer.get_vocab().items() <= theirs.get_vocab().items():
+                return theirs
+    return tokenizer
+
+
+def _configured_ends(name: str, base: str) -> list[int]:
+    """The tokens at which transformers' own sampling would stop."""
+    source = name if Path(name, "generation_config.json").exists() else base
+    for file in ("generation_config.json", "config.json"):
+        with suppress(OSError, ValueError, TypeError):
+            ends = transformers.GenerationConfig.from_pretrained(source, file).eos_token_id
+            return [ends] if isinstance(ends, int) else list(ends or [])
+    return []
 
 
 class Tokens:
     """The base of `Model`. `base` is where the pretrained files are, if the folder `name` holds only a tuning."""
 
     def __init__(self, name: str, base: str, args: Args, *, trained: bool = True, seq2seq: bool = False) -> None:
-        self.name, self.args, self.trained, self.seq2seq = name, args, trained, seq2seq
+        self.name = name
+        self.args = args
+        self.trained = trained
+        self.seq2seq = seq2seq
         own = name if Path(name, "tokenizer_config.json").exists() else base
-        self.tokenizer, self.end_of_turn = _load_tokenizer(args.tokenizer or own, args)
-        if args.tokenizer and not trained:  # A teacher whose own ids differ keeps them, so that the difference shows.
-            with suppress(Mistake):
-                tokenizer, end = _load_tokenizer(own, args)
-                if not self.tokenizer.get_vocab().items() <= tokenizer.get_vocab().items():
-                    self.tokenizer, self.end_of_turn = tokenizer, end
-        self.stop_ids: list[int] = sorted({self.tokenizer.eos_token_id, self.end_of_turn})
+        self.tokenizer = tokenizer = _choose_tokenizer(own, args, trained)
+        self._format_1 = args.row_format == 1
+
+        # What the tokenizer puts around a prompt, and around an encoder-decoder's answer.
+        self.start_ids, self.prompt_end_ids = frame_of(tokenizer, "text")
+        self.forced_ids: list[int] = []
+        self.answer_end_ids: list[int] = []
+        if seq2seq and not self._format_1:
+            with blame(f"the tokenizer of {name} can't encode a target; does it lack its `tgt_lang`?", Exception):
+                self.forced_ids, self.answer_end_ids = frame_of(tokenizer, "text_target")
+
+        ends = [tokenizer.eos_token_id, *self._own_ends(base)]
+        self.template = Template(args.tokenizer or name, tokenizer, args, ends)
+        self.end_of_turn: int = self.template.end_of_turn  # type: ignore[assignment]
+        if self.end_of_turn is None:
+            self.end_of_turn = tokenizer.eos_token_id
+        self.stop_ids: list[int] = sorted({*ends, *self.template.end_ids})
+        if self._format_1:
+            self.end_of_turn = format_1.end_of_turn(tokenizer)
+            self.stop_ids = sorted({tokenizer.eos_token_id, self.end_of_turn})
+
+        roles = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+        self._not_text = [getattr(tokenizer, f"{role}_token_id") for role in roles]
+        self._not_text += self.start_ids + self.forced_ids + self.answer_end_ids
+        for variable in self.template.variables:
+            if trained and variable not in str(tokenizer.chat_template):
+                warn(f"--chat-variables {variable} does nothing, since the chat template of {name} doesn't read it")
+
+    def _own_ends(self, base: str) -> list[int]:
+        """The generation config's ids may be those of another vocabulary than that of --tokenizer."""
+        known = self.tokenizer.added_tokens_decoder if self.args.tokenizer else range(len(self.tokenizer))
+        return [index for index in _configured_ends(self.name, base) if index in known]
 
     def decode(self, answer: Sequence[int]) -> str:
+        """An answer's text, with markers such as <think>, but without what the template puts around every reply."""
         ids = [token for token in answer if token not in self.stop_ids]
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        if self._format_1:
+            return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        ids = [token for token in ids if token not in self._not_text]
+        text = str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        return self.reply_text(text)
+
+    def reply_text(self, text: str) -> str:
+        template = self.template
+        closing = template.closing
+        for end in template.ends:
+            closing = closing.replace(end, "")
+            text = text.removesuffix(end)
+        if closing.strip():
+            text = text.removesuffix(closing)
+        if template.opening.strip() and text.startswith(template.opening):
+            return text.removeprefix(template.opening)
+        if template.opens_thought and END_THINK in text and THINK not in text:  # The prompt has opened this thought.
+            return template.lead[template.lead.rindex(THINK) :] + text
+        return text
 
     def single_token(self, word: str, option: str) -> int:
         """The id of a word that the flag `option` needs to be one token."""
@@ -51,11 +120,23 @@ class Tokens:
             raise Mistake(f"{option}: {word!r} must be one token of {self.name}, but is {pieces}; choose another word")
         return ids[0]
 
+    def framing(self) -> list[Any]:
+        """All that decides what stands around a row's own text."""
+        template = self.template.behaviour() if self.tokenizer.chat_template else None
+        return [template, self.start_ids, self.prompt_end_ids, self.forced_ids, self.answer_end_ids]
+
+    def fingerprint_of_tokens(self) -> str:
+        """A hash of the vocabulary, the template and its variables, and the start and end tokens."""
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        described = json.dumps([vocabulary, self.framing(), self.template.end_ids])
+        return hashlib.sha256(described.encode()).hexdigest()
+
 
 def tokenizer_difference(teacher: Tokens, student: Tokens) -> str | None:
     """The first of the student's tokens that has another id for the teacher, in words."""
     theirs = teacher.tokenizer.get_vocab()
-    for token, index in sorted(student.tokenizer.get_vocab().items(), key=lambda item: item[1]):
-        if theirs.get(token) != index:
-            return f"{token!r} is id {index} to the student and {theirs.get(token, 'unknown')} to the teacher"
+    ours = student.tokenizer.get_vocab()
+    for token in sorted(ours, key=ours.get):
+        if theirs.get(token) != ours[token]:
+            return f"{token!r} is id {ours[token]} to the student and {theirs.get(token, 'unknown')} to the teacher"
     return None

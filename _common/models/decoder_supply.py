@@ -77,7 +77,7 @@ class DecoderSupply:
         return [examples[start : start + size] for start in range(0, len(examples), size)]
 
     def _positions(self, examples: Sequence[Example], steps: int) -> int:
-        longest = max([len(example.prompt) for example in examples], default=1)
+        longest = max([len(example.prompt + example.cue) for example in examples], default=1)
         if self.way and self.way.kind is GraphDecoder:  # Leave room for the next steps' prompts.
             rounded = 1 << (longest - 1).bit_length()
             longest = max(longest, min(rounded, self._longest_prompt))
@@ -88,6 +88,7 @@ class DecoderSupply:
     def decoder(self, examples: Sequence[Example], steps: int, width: int | None) -> Iterator[Decoder]:
         assert self.way, "the supply isn't open"
         net = self._copy.net
+        examples = [example.with_answer([]) if example.cue else example for example in examples]
         rows = max(1, len(examples))
         positions = self._positions(examples, steps)
         if self.way.kind is SlotDecoder:
