@@ -1,0 +1,97 @@
+"""What the students' distributions and answers look like."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from .running import score
+
+_TEMPERATURES = (0, 0.5, 0.75, 1)
+_TOKENS_SHOWN = 8
+_RANKS_SHOWN = 30
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = {"teacher": "#555555", "sft": "#009E73", "kd": "#0072B2", "reverse-kl": "#D55E00", "on-policy": "#CC79A7"}
+_MARKERS = {"teacher": "o", "sft": "s", "kd": "^", "reverse-kl": "v", "on-policy": "D"}
+_LOSSES = {"teacher": "teacher", "kd": "student by forward KL", "reverse-kl": "student by reverse KL"}
+
+
+def _save(figure: Figure, path: Path) -> None:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=130)
+
+
+@torch.no_grad()
+def _distributions(trained: Path, texts: list[tuple[list[int], list[int]]]) -> Tensor:
+    """The next token's distribution at each position of each answer, [N, V]."""
+    model = AutoModelForCausalLM.from_pretrained(trained / "final")
+    found = []
+    for prompt, answer in texts:
+        logits = model(torch.tensor([prompt + answer])).logits[0]
+        found.append(logits[len(prompt) - 1 : -1].softmax(-1))
+    return torch.cat(found)
+
+
+def _draw_one_position(axes: Any, probs: dict[str, Tensor], tokenizer: Any) -> None:
+    top = probs["teacher"].topk(_TOKENS_SHOWN).indices
+    for place, (name, p) in enumerate(probs.items()):
+        heights = [*p[top].tolist(), 1 - p[top].sum().item()]
+        places = torch.arange(len(heights)) + 0.27 * (place - 1)
+        axes.bar(places, heights, width=0.27, color=_COLOURS[name], label=_LOSSES[name])
+    words = [tokenizer.decode(token).strip() for token in top]
+    axes.set_xticks(range(len(words) + 1), [*words, "all others"], rotation=40, ha="right", parse_math=False)
+    axes.set_ylabel("probability")
+    axes.legend(frameon=False)
+
+
+def _draw_by_rank(axes: Any, probs: dict[str, Tensor]) -> None:
+    order = probs["teacher"].topk(_RANKS_SHOWN).indices
+    for name, p in probs.items():
+        means = p.gather(1, order).mean(0)
+        axes.semilogy(range(1, _RANKS_SHOWN + 1), means, color=_COLOURS[name], marker=_MARKERS[name], markersize=3)
+    axes.set(xlabel="the token's rank for the teacher", ylabel="mean probability", title="All positions")
+
+
+def cover_or_seek(runs: dict[str, Path], test: Path, path: Path) -> None:
+    """The teacher beside a student of each KL: where it is least sure of the next token, and on average."""
+    tokenizer = AutoTokenizer.from_pretrained(runs["teacher"] / "final")
+    texts = []
+    for row in map(json.loads, test.read_bytes().splitlines()):
+        texts.append((tokenizer.encode(row["prompt"]), tokenizer.encode(row["completion"][0])))
+    probs = {name: _distributions(runs[name], texts) for name in _LOSSES}
+    before = [answer[:length] for _, answer in texts for length in range(len(answer))]
+    # Of the positions where the teacher has a real choice, show the one where the students' gap is the median.
+    choices = (probs["teacher"].amax(-1) <= probs["teacher"].amax(-1).quantile(0.1)).nonzero()[:, 0]
+    gaps = probs["reverse-kl"].amax(-1) - probs["kd"].amax(-1)
+    position = int(choices[gaps[choices].median(0).indices])
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=[3, 2])
+    _draw_one_position(left, {name: p[position] for name, p in probs.items()}, tokenizer)
+    context = tokenizer.decode(before[position][-8:]).strip()
+    left.set_title(f"After “{context}”" if context else "An answer's first token", parse_math=False)
+    _draw_by_rank(right, probs)
+    _save(figure, path)
+
+
+def quality_and_diversity(runs: dict[str, Path], test: Path, metric: str, path: Path) -> None:
+    """A line for each model, as the temperature rises. A better model lies higher; a sharper one only further left."""
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    for name in filter(runs.__contains__, _COLOURS):
+        points = [score(runs[name], test, temperature) for temperature in _TEMPERATURES]
+        quality = [point.means[metric] for point in points]
+        diversity = [0.0] + [fmean(point.by_prompt("diversity")) for point in points[1:]]
+        axes.plot(diversity, quality, color=_COLOURS[name], marker=_MARKERS[name], label=name)
+    temperatures = ", ".join(map(str, _TEMPERATURES))
+    axes.set_title(f"From left to right, temperatures of {temperatures}")
+    axes.set_xlabel("diversity: 100 − ROUGE-L between two answers to one prompt")
+    axes.set_ylabel(f"quality: {metric} on the test prompts")
+    axes.legend(frameon=False)
+    _save(figure, path)

@@ -1,0 +1,130 @@
+"""Does distillation work? Train a tiny teacher from nothing, and compare the methods on a tinier student.
+
+    python examples/lab.py                                                # on a small grammar, with no download
+    python examples/lab.py --train devset.csv testset_w_refs.csv --out runs/e2e
+
+The teacher learns from all the rows, and the student from a few, by SFT. Every other method goes on from that student.
+Each run has a folder under --out, so the same command resumes the lab, and another --methods adds to it.
+"""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # for _lab and for common
+
+from _lab import grammar, models, rows, table
+from _lab.running import run, score
+
+import common
+
+# A method is a script, its flags, and what it trains on: the few labelled rows, or all the prompts without answers.
+METHODS = {
+    "more-sft": ("sft.py", "", "labelled"),
+    "kd": ("kd.py", "--loss forward_kl", "labelled"),
+    "reverse-kl": ("kd.py", "--loss reverse_kl", "labelled"),
+    "bild": ("kd.py", "--loss bild --prompt-kl-weight 1", "labelled"),
+    "seqkd": ("kd.py", "--seqkd", "prompts"),
+    "gkd": ("kd.py", "--loss jsd --on-policy 1", "prompts"),
+    "on-policy": ("kd.py", "--loss reverse_kl --on-policy 1", "prompts"),
+    "promptkd": ("promptkd.py", "--prompt-init {text} --prompt-lr 3e-4", "prompts"),
+}
+
+
+@dataclass(kw_only=True)
+class Args:
+    train: tuple[str, ...] = common.flag((), "rows of prompt and completion, or E2E's CSV (default: the grammar's)")
+    test: tuple[str, ...] = common.flag((), "the same (default: prompts held out of --train)")
+    out: str = common.flag("runs/lab", "the folder of the rows, the runs, the table and the pictures")
+    labelled: int = common.flag(300, "how many rows' answers the students may see", low=1)
+    methods: tuple[str, ...] = common.flag(tuple(METHODS), "those to compare with SFT")
+    steps: int = common.flag(400, "of each method", low=2)
+    rates: tuple[float, ...] = common.flag((0.01,), "learning rates; each method takes its best on the dev rows")
+    seeds: int = common.flag(1, "how many students each method trains", low=1)
+
+
+class Lab:
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.out = Path(args.out)
+        self.rows = self.out / "rows"
+        self.metric = "rougeL" if args.train else "accuracy"
+        train = rows.read_answers(args.train) if args.train else grammar.make_answers()
+        pairs = rows.write_rows(self.rows, train, rows.read_answers(args.test))
+        self.text = pairs[0][1]  # for PromptKD's soft prompt to start from
+        self.students = self.out / f"{args.labelled}-rows"
+        models.make_models(self.out / "untrained", pairs, args.seeds)
+
+    def teacher(self) -> Path:
+        """Four epochs on all the rows, and a fifth with stray words before the prompts."""
+        print("Training the teacher.", flush=True)
+        both = ["--dev", self.rows / "dev.jsonl", "--batch-size 32 --best-metric loss"]
+        first = ["--model", self.out / "untrained/teacher", "--train", self.rows / "all.jsonl", "--epochs 4 --lr 3e-3"]
+        plain = run("sft.py", self.out / "plain-teacher", *both, *first)
+        second = ["--model", plain / "final", "--train", self.rows / "stray.jsonl", "--epochs 1 --lr 1e-3"]
+        return run("sft.py", self.out / "teacher", *both, *second)
+
+    def train(self, name: str, method: tuple[str, str, str], start: Path, steps: int, rate: float, seed: int) -> Path:
+        script, flags, source = method
+        words: list[object] = ["--model", start]
+        if script != "sft.py":
+            words = ["--student", start, "--teacher", self.out / "teacher/final"]
+        if source == "labelled":
+            words += ["--train", self.rows / "all.jsonl", "--train-limit", self.args.labelled]
+        else:
+            words += ["--train", self.rows / "prompts.jsonl"]
+        words += [f"--steps {steps} --lr {rate} --seed {seed} --batch-size 16 --schedule cosine --eval-every 0"]
+        words += [flags.format(text=shlex.quote(self.text), out=shlex.quote(str(self.out)))]
+        return run(script, self.students / name / f"steps-{steps}-lr-{rate:g}-seed-{seed}", *words)
+
+    def tune(self, name: str, method: tuple[str, str, str], starts: list[Path], lengths: Sequence[int]) -> list[Path]:
+        """Choose the length and the rate by the first seed's greedy dev score. Returns every seed's run with those."""
+        dev = {}
+        for steps in lengths:
+            for rate in self.args.rates:
+                trained = self.train(name, method, starts[0], steps, rate, seed=0)
+                dev[steps, rate] = score(trained, self.rows / "dev.jsonl", 0).means[self.metric]
+                print(f"{name}, {steps} steps at {rate:g}: dev {self.metric} {dev[steps, rate]:.1f}", flush=True)
+        steps, rate = max(dev, key=dev.__getitem__)
+        return [self.train(name, method, start, steps, rate, seed) for seed, start in enumerate(starts)]
+
+
+def draw(runs: dict[str, Path], test: Path, metric: str, folder: Path) -> None:
+    if not find_spec("matplotlib"):
+        print("For the pictures, pip install matplotlib and run this again.")
+        return
+    from _lab import pictures
+
+    pictures.quality_and_diversity(runs, test, metric, folder / "temperature.png")
+    if "kd" in runs and "reverse-kl" in runs:
+        pictures.cover_or_seek(runs, test, folder / "cover_or_seek.png")
+    print(f"The table and the pictures are in {folder}.")
+
+
+def main(args: Args) -> None:
+    unknown = [name for name in args.methods if name not in METHODS]
+    if unknown:
+        raise common.Mistake(f"--methods has {unknown[0]}; choose from {', '.join(METHODS)}")
+    lab = Lab(args)
+    runs = {"teacher": [lab.teacher()]}
+
+    # SFT on few rows is easy to undertrain or to overtrain, so its length is tuned as well as its rate.
+    untrained = [lab.out / f"untrained/student-{seed}" for seed in range(args.seeds)]
+    lengths = [args.steps // 2, args.steps, args.steps * 2]
+    runs["sft"] = lab.tune("sft", METHODS["more-sft"], untrained, lengths)
+    starts = [trained / "final" for trained in runs["sft"]]
+    for name in args.methods:
+        runs[name] = lab.tune(name, METHODS[name], starts, [args.steps])
+
+    test = lab.rows / "test.jsonl"
+    text = table.make_table(runs, "sft", test, lab.metric)
+    (lab.students / "table.md").write_text(text, encoding="utf-8")
+    print("\n" + text)
+    draw({name: seeds[0] for name, seeds in runs.items()}, test, lab.metric, lab.students)
+
+
+if __name__ == "__main__":
+    common.launch(main, Args)
