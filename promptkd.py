@@ -424,6 +424,15 @@ def _score_baselines(
     run.report_baseline("teacher", scores)
 
 
+def _warn_of_a_bad_start(base_kl: float) -> None:
+    """The student learns from the prompted teacher, so an untrained prompt that confuses it teaches the confusion."""
+    if base_kl > 0.2:
+        common.warn(
+            f"the untrained soft prompt already moves the teacher far: base_kl is {base_kl:.2f}. Try a --prompt-init "
+            "that reads like the rows, a smaller --prompt-length, or no prompt: kd.py --loss reverse_kl --on-policy 1"
+        )
+
+
 def _save(student: common.Model, soft_prompt: nn.Parameter, folder: Path) -> None:
     student.save(folder)
     if common.rank() == 0:
@@ -461,6 +470,8 @@ def main(args: Args) -> None:
                 student, teacher, soft_prompt, optimizers, scaler, examples, step, run.total_steps, args
             )
             run.log(step, metrics)
+            if step == 1 and "base_kl" in metrics:
+                _warn_of_a_bad_start(metrics["base_kl"])
             run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
             if data.dev and run.eval_due(step):
                 scores, predictions = evaluate(student, teacher, data.dev, args, args.generates_on_dev)

@@ -223,3 +223,19 @@ def test_the_loss_on_a_conversation_covers_its_replies_though_a_user_speaks_last
     ours = run(promptkd, tmp_path / "ours", teacher=tiny(seed=1), student=tiny(), **flags)
     plain = run(sft, tmp_path / "plain", model=tiny(), **flags)
     assert results(ours)["chat"]["loss"] == pytest.approx(results(plain)["chat"]["loss"])
+
+
+@pytest.mark.parametrize("spread", [0.02, 0.5])
+def test_it_warns_once_if_the_untrained_prompt_moves_the_teacher_far(spread, tiny, rows, tmp_path, capsys):
+    teacher = reference(tiny(seed=1), torch.float32)
+    torch.manual_seed(0)
+    for weight in teacher.parameters():  # With small weights every distribution is nearly flat, whatever comes before.
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=spread)
+    teacher.save_pretrained(tmp_path / "teacher")
+    models = {"teacher": tmp_path / "teacher", "student": tiny(), "tokenizer": tiny()}
+    out = run(promptkd, tmp_path / "run", **models, train=rows, steps=3, eval_every=0)
+    first = metrics(out)[0]["base_kl"]
+    far = spread == 0.5
+    assert first > 0.5 if far else first < 0.05
+    assert capsys.readouterr().err.count(f"moves the teacher far: base_kl is {first:.2f}. Try") == far
