@@ -30,7 +30,7 @@ compare sft.py sft "${supervised[@]}" --model "$STUDENT"
 compare kd.py kd "${supervised[@]}" --teacher "$OUT/teacher/best" --student "$STUDENT" --kd-ratio 0.5
 # The published scripts keep the KL term on in SeqKD. Drop --kd-ratio for Kim and Rush's method.
 compare kd.py seqkd "${supervised[@]}" --teacher "$OUT/teacher/best" --student "$STUDENT" --seqkd --kd-ratio 0.5
-# GKD has its own paper's loss and share, at PromptKD's rate and batch.
-compare kd.py gkd "${on_policy[@]}" --loss jsd --beta 0.5 --on-policy 0.5
+# The table's GKD is reverse KL on the student's samples alone. GKD's own default is --loss jsd --on-policy 0.5.
+compare kd.py gkd "${on_policy[@]}" --loss reverse_kl --on-policy 1
 compare promptkd.py promptkd "${on_policy[@]}" --teacher-dropout --exposure-bias
 report "$OUT/teacher" --reference teacher --baseline sft
