@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # for _lab and for common
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for common
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # for _lab
 
 from _lab import grammar, models, rows, table
 from _lab.running import run, score

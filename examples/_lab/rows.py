@@ -16,9 +16,10 @@ _TEST_PROMPTS = 200
 def read_answers(files: Sequence[str]) -> Answers:
     """From rows of `prompt` and `completion`, or of E2E's `mr` and `ref`."""
     answers: Answers = {}
-    for where, row in common.read_rows(files, common.DataArgs()):
-        prompt = row.get("prompt", row.get("mr"))
-        completion = row.get("completion", row.get("ref"))
+    renaming = common.DataArgs(columns=("prompt=mr", "completion=ref"))
+    for where, row in common.read_rows(files, renaming):
+        prompt = row.get("prompt", "")
+        completion = row.get("completion")
         references = completion if isinstance(completion, list) else [completion]
         if not references or not all(isinstance(text, str) and text.strip() for text in [prompt, *references]):
             raise common.Mistake(f"{where}: the lab needs text in `prompt` and `completion`, or in `mr` and `ref`")

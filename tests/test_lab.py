@@ -1,0 +1,116 @@
+"""The lab at toy size: its rows, its choices on dev, and its table against the runs' own files."""
+
+import csv
+import json
+import re
+from statistics import fmean
+
+import pytest
+from helpers import metrics, read_lines, results, write_rows
+
+import common
+from examples import lab
+from examples.lab import grammar, rows
+
+
+def e2e_csv(path, count, start=0):
+    with open(path, "w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.writer(file)
+        writer.writerow(["mr", "ref"])
+        for n in range(start, start + count):
+            writer.writerow([f"name[Café {n}], price[£{n}]", f"Café {n} costs £{n}."])
+            writer.writerow([f"name[Café {n}], price[£{n}]", f"For £{n}, go to Café {n}."])
+    return str(path)
+
+
+def prompts(path):
+    return {row["prompt"] for row in read_lines(path)}
+
+
+def test_the_grammar_agrees_in_number_and_no_answer_fits_two_prompts():
+    assert grammar.right_answers(3, "mouse", "red", "barn")[0] == "three red mice squeak in the barn."
+    one = grammar.right_answers(1, "goose", "grey", "yard")
+    assert {"there is one grey goose in the yard.", "you can hear one grey goose honk in the yard."} < set(one)
+    answers = grammar.make_answers()
+    assert answers == grammar.make_answers()
+    assert len({answer for right in answers.values() for answer in right}) == 6 * len(answers)
+
+
+@pytest.mark.parametrize("own_test", [False, True])
+def test_no_prompt_is_in_two_splits_and_no_reference_is_lost(tmp_path, own_test):
+    train = rows.read_answers([e2e_csv(tmp_path / "a.csv", 20), e2e_csv(tmp_path / "b.csv", 10, start=20)])
+    test = rows.read_answers([e2e_csv(tmp_path / "c.csv", 5, start=25)] if own_test else [])
+    rows.write_rows(tmp_path, train, test)
+    splits = [prompts(tmp_path / f"{name}.jsonl") for name in ("all", "dev", "test")]
+    assert list(map(len, splits)) == ([20, 5, 5] if own_test else [20, 4, 6])
+    assert len(set.union(*splits)) == 30
+    assert len(read_lines(tmp_path / "all.jsonl")) == 40
+    assert all(len(row["completion"]) == 2 for row in read_lines(tmp_path / "test.jsonl"))
+    # Neither the unlabelled prompts nor the teacher's last epoch gives anything away.
+    labelled = read_lines(tmp_path / "all.jsonl")
+    assert read_lines(tmp_path / "prompts.jsonl") == [{"prompt": row["prompt"]} for row in labelled]
+    strays = list(zip(read_lines(tmp_path / "stray.jsonl"), labelled, strict=True))
+    assert all(ours["prompt"].endswith(row["prompt"]) for ours, row in strays)
+    assert 10 < sum(ours != row for ours, row in strays) < 30
+
+
+def test_bad_input_is_named_and_other_rows_are_not_overwritten(tmp_path):
+    def start(train, **flags):
+        lab.main(lab.Args(train=(str(train),), out=str(tmp_path), **flags))
+
+    with pytest.raises(common.Mistake, match="line 1: the lab needs text in `prompt`"):
+        start(write_rows(tmp_path / "other.jsonl", [{"question": "a", "answer": "b"}]))
+    with pytest.raises(common.Mistake, match="too few different prompts"):
+        start(e2e_csv(tmp_path / "few.csv", 4))
+    with pytest.raises(common.Mistake, match="--methods has magic; choose from .*promptkd"):
+        start(tmp_path / "few.csv", methods=("magic",))
+    rows.write_rows(tmp_path / "rows", grammar.make_answers(), {})
+    before = (tmp_path / "rows/all.jsonl").read_bytes()
+    with pytest.raises(common.Mistake, match="holds other rows"):
+        start(e2e_csv(tmp_path / "enough.csv", 10))
+    assert (tmp_path / "rows/all.jsonl").read_bytes() == before
+
+
+def toy(tmp_path, monkeypatch, **flags):
+    monkeypatch.setattr("_lab.running._EVERY_RUN", "--max-new-tokens 8 --dtype fp32 --save-every 0")
+    train = (e2e_csv(tmp_path / "rows.csv", 15),)
+    return lab.Args(train=train, out=str(tmp_path / "my lab"), labelled=6, steps=2, **flags)
+
+
+def test_the_table_is_of_the_runs_that_dev_chose(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(lab, "draw", lambda *_: None)
+    args = toy(tmp_path, monkeypatch, methods=("kd",), rates=(1e-6, 0.1), seeds=2)
+    lab.main(args)
+    students = tmp_path / "my lab/6-rows"
+    table = (students / "table.md").read_text()
+    assert table in capsys.readouterr().out
+
+    greedy = {}
+    for name in ("sft", "kd"):
+        tried = (students / name).glob("*seed-0.scores")
+        dev = {path.stem: results(path / "dev-at-0")["dev"]["rougeL"] for path in tried}
+        (second,) = (students / name).glob("*seed-1")
+        first = second.name.replace("seed-1", "seed-0")
+        assert dev[first] == max(dev.values()) > min(dev.values())
+        tests = [results(students / name / f"{run}.scores/test-at-0") for run in (first, second.name)]
+        greedy[name] = fmean(found["test"]["rougeL"] for found in tests)
+        assert f"| {name} | {greedy[name]:.1f} ± " in table
+    assert f"| {greedy['kd'] - greedy['sft']:+.1f} [" in table
+    flags = json.loads((second / "config.json").read_text())["flags"]
+    assert flags["train_limit"] == 6 and re.search("sft/.*seed-1/final", flags["student"])
+
+    monkeypatch.setattr(common.Run, "log", lambda *_: pytest.fail("a finished run was trained again"))
+    lab.main(args)
+    assert (students / "table.md").read_text() == table
+
+
+@pytest.mark.slow
+def test_every_method_runs_and_the_pictures_are_drawn(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    lab.main(toy(tmp_path, monkeypatch, methods=tuple(lab.METHODS)))
+    students = tmp_path / "my lab/6-rows"
+    for name in lab.METHODS:
+        (run,) = (students / name).glob("*seed-0")
+        assert metrics(run, "step") == [1, 2]
+        assert f"| {name} |" in (students / "table.md").read_text()
+    assert {path.name for path in students.glob("*.png")} == {"temperature.png", "cover_or_seek.png"}
