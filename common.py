@@ -35,7 +35,9 @@ from _common.data.files import read_rows
 from _common.data.judging import checks_value, judge, judge_all, parse_number, same_value
 from _common.data.layouts import COT_MARKER
 from _common.data.programs import run_program
+from _common.data.retelling import Reteller
 from _common.data.scores import Prediction, gather_predictions, mean_scores, predict, rouge, score_text, words
+from _common.data.seqkd import answered_by
 from _common.data.splits import Data, Split, load_data, load_split, step_indices
 from _common.data.tokens import Tokens, tokenizer_difference
 from _common.disk import FORMAT_VERSION
@@ -92,6 +94,7 @@ __all__ = [
     "Sums",
     "T",
     "TuneArgs",
+    "answered_by",
     "as_text",
     "checks_value",
     "chunked",
@@ -146,7 +149,6 @@ class Model(Tokens):
 
     _wrapped: Any  # the network, under DDP if it is trained on several ranks
     _supply: DecoderSupply
-    forced_ids: list[int] = []
 
     def __init__(
         self,
@@ -166,6 +168,7 @@ class Model(Tokens):
         self.width: int | None = None  # where logits are cut, so that two models' agree in shape
         self.prefix_length = prefix_length
         self._fp32 = fp32
+        self._reteller: Reteller | None = None  # of a teacher whose template is not its student's
         self._group = [self]  # the models that read the same micro-batches
         with blame(name):
             weights.check(self, self.config, prefix_length)
@@ -254,6 +257,8 @@ class Model(Tokens):
 
     def __call__(self, batch: Batch, prefix: Tensor | None = None, dropout: bool = False) -> Logits:
         """Logits at the batch's scored positions. `prefix`, [m, D], goes before every row's input embeddings."""
+        if self._reteller:
+            batch = self._reteller.batch(batch)
         if self._net.training != dropout:
             self._net.train(dropout)
         if self._frozen and isinstance(self._net, FSDPModule):
@@ -290,15 +295,20 @@ class Model(Tokens):
     @contextmanager
     def decoder(self, examples: Sequence[Example], steps: int) -> Iterator[Decoder]:
         """A decoder for these prompts. All ranks must enter; after that none waits for another, even under FSDP."""
-        with self._supply.open(), self._supply.decoder(examples, steps, self.width) as decoder:
+        with self._supply.open(), self._supply.decoder(self._prompts(examples), steps, self.width) as decoder:
             yield decoder
 
     def decoders(self, examples: Sequence[Example], steps: int) -> Iterator[tuple[Sequence[Example], Decoder]]:
         """The prompts in order, as many at a time as there is memory for, each lot with its decoder."""
         with self._supply.open():
             for wave in self._supply.waves(examples, steps):
-                with self._supply.decoder(wave, steps, self.width) as decoder:
+                with self._supply.decoder(self._prompts(wave), steps, self.width) as decoder:
                     yield wave, decoder
+
+    def _prompts(self, examples: Sequence[Example]) -> Sequence[Example]:
+        if not self._reteller:
+            return examples
+        return [self._reteller(example.with_answer([])) for example in examples]
 
     def save(self, folder: Path) -> None:
         """Write the model so that transformers loads it, or if its tuning can't be merged, so that we do."""
@@ -327,6 +337,10 @@ def pair_models(teacher: Model, student: Model) -> None:
     if teacher.stop_ids != student.stop_ids:
         warn(f"the teacher's end tokens are {teacher.stop_ids}, the student's {student.stop_ids}; answers stop on any")
     teacher.stop_ids = student.stop_ids = sorted({*teacher.stop_ids, *student.stop_ids})
+    reteller = Reteller(student, teacher)
+    if reteller.differs:
+        say("The teacher reads each prompt in its own template, followed by the student's tokens of the answer.")
+        teacher._reteller = reteller
     student._group.append(teacher)
     teacher._group = student._group
 

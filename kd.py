@@ -13,12 +13,9 @@ Calling a model on a batch stands for its logits, [N, V], which are too many to 
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
-import copy
-import json
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, dataclass, replace
+from dataclasses import MISSING, dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -337,46 +334,11 @@ def teacher_answers(
     teacher: common.Model, student: common.Model, train: common.Split, run: common.Run, args: Args
 ) -> common.Split:
     """SeqKD's training rows. They go through text, so the tokenizers may differ, and are generated only once."""
-    path, progress = run.out / "seqkd.jsonl", run.out / "seqkd.jsonl.partial"
-    # The rows written here are in standard form, so the flags that shaped them must not apply a second time.
-    plain = replace(args, template="auto", target="auto", labels=(), columns=(), train_limit=None)
-    if args.template == "chat":
-        plain.template = "chat"
 
-    def count_done() -> int:
-        with open(progress, "a+b") as file:
-            file.seek(0)
-            lengths = [len(line) for line in file if line.endswith(b"\n")]
-            file.truncate(sum(lengths))  # A kill may have cut the last line short.
-        return len(lengths)
+    def write(model: common.Model, prompts: Sequence[common.Example]) -> list[list[int]]:
+        return sample(model, prompts, (args.seed, 0), args)
 
-    if not common.on_rank_zero(path.exists):
-        common.say(f"The teacher answers {len(train):,} prompts, into {path}.")
-        teacher = copy.copy(teacher)
-        teacher.width = None  # It may need tokens that the student lacks, to end its turn.
-        encode = common.Encoder(teacher, plain, needs_answer=False)
-        for examples in train.shares(args.eval_batch_size, start=common.on_rank_zero(count_done)):
-            prompts = [replace(encode(e.row, False, Counter())[0], place=e.place) for e in examples]
-            rows = []
-            for example, answer in zip(examples, sample(teacher, prompts, (args.seed, 0), args), strict=True):
-                text = teacher.decode(answer)
-                row = {name: value for name, value in example.row.items() if name != "value"}
-                if "messages" in row:
-                    row["messages"] = [*row["messages"], {"role": "assistant", "content": text}]
-                else:
-                    row["output"] = text
-                rows.append((example.place, row | {"unfinished": answer[-1] not in teacher.stop_ids}))
-            rows = sorted((row for share in common.gather(rows) for row in share), key=lambda row: row[0])
-            if common.rank() == 0:
-                with open(progress, "a", encoding="utf-8") as file:
-                    file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for _, row in rows)
-        common.on_rank_zero(lambda: progress.rename(path))
-
-    def last_reply(row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
-        """A conversation's earlier replies are references, not the teacher's, so they carry no loss."""
-        return [e.with_answer(e.answer) for e in common.Encoder(student, plain)(row, training, notes) if e.answer]
-
-    return common.load_split("train", [str(path)], last_reply, plain, run.scratch)
+    return common.answered_by(teacher, student, train, write, run.out, run.scratch, args)
 
 
 # --- Training ---

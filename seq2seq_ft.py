@@ -14,7 +14,7 @@ import ast
 import math
 import operator
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass
 from functools import partial
@@ -468,6 +468,19 @@ def evaluate(
 # --- The run ---
 
 
+class _ReasoningEncoder(common.Encoder):
+    """Keeps the text of a chain of thought, for `_warn_of_lost_targets`."""
+
+    pure = True
+
+    def __call__(self, row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
+        examples = super().__call__(row, training, notes)
+        for example in examples:
+            if "value" in example.row:
+                example.columns["answer_cot"] = common.as_text(row.get("answer_cot") or row.get("answer"))
+        return examples
+
+
 def _spaced_once(text: str) -> str:
     return re.sub(" +", " ", text).strip()
 
@@ -480,8 +493,7 @@ def _warn_of_lost_targets(model: common.Model, train: common.Split) -> None:
         example = train[place]
         target = example.references[0] if example.references else ""
         if "value" in example.row:  # The reference is the value alone, but the reasoning is learnt too.
-            reasoning = example.columns.get("answer_cot") or example.columns.get("answer")
-            target = f"{common.as_text(reasoning)} {target}"
+            target = f"{example.columns.get('answer_cot', '')} {target}"
         kept = model.decode(model.tokenizer.encode(target, add_special_tokens=False))
         if _spaced_once(kept) != _spaced_once(target):
             lost.append(f"{target[:80]!r} becomes {kept[:80]!r}")
@@ -494,7 +506,7 @@ def main(args: Args) -> None:
     with common.Run("seq2seq_ft", args) as run:
         model = common.Model(args.model, args, seq2seq=True)
         label_tokens(model, args.labels)  # Refuse them now, not at the first scoring.
-        encode = common.Encoder(model, args, needs_prompt=True)
+        encode = _ReasoningEncoder(model, args, needs_prompt=True)
         data = common.load_data(args, encode, run.scratch, sample="summaries.jsonl")
         _warn_of_lost_targets(model, data.train)
         run.begin(data, model)

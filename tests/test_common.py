@@ -2,11 +2,13 @@
 
 import io
 import sys
+from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from helpers import (
     SMALL,
     VOCABULARY,
@@ -19,6 +21,7 @@ from helpers import (
     random_rows,
     reference,
     run,
+    write_rows,
 )
 from torch.testing import assert_close
 
@@ -133,3 +136,36 @@ def test_a_standard_output_in_ascii_takes_any_text(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["script"])
     common.launch(lambda _: common.say("⟦é⟧"), common.Args)
     assert sys.stdout.buffer.getvalue() == rb"\u27e6\xe9\u27e7" + b"\n"
+
+
+def template(user, reply):
+    turn = (
+        f"{{% if m.role == 'user' %}}{user}{{{{ m.content }}}}{{% else %}}{reply}{{{{ m.content }}}}<eot>{{% endif %}}"
+    )
+    return f"{{% for m in messages %}}{turn}{{% endfor %}}{{% if add_generation_prompt %}}{reply}{{% endif %}}"
+
+
+def test_a_teacher_reads_and_answers_in_its_own_template(tiny, tmp_path):
+    folders = {
+        "student": tiny("llama", spell={"chat_template": template("U:", "|A:")}),
+        "teacher": tiny("llama", seed=1, spell={"chat_template": template("[the user]", "[the bot]")}),
+    }
+    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}]
+    rows = write_rows(tmp_path / "chat.jsonl", [{"messages": chat}])
+    out = run(kd, tmp_path / "run", train=rows, dev=rows, steps=1, temperature=0, max_prompt_length=32, **folders)
+
+    logits, prompts = {}, {}
+    for role, folder in folders.items():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        prompts[role] = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]
+        example = common.Example(prompts[role], tokenizer.encode("yes<eot>"))
+        logits[role] = dense_logits(reference(folder), [example])
+    expected = dense_kl(logits["teacher"], logits["student"]).mean()
+    assert metrics(out, "loss") == pytest.approx([expected.item()], rel=1e-4)
+
+    args = common.Args(**SMALL | {"max_prompt_length": 32})
+    student, teacher = common.Model(folders["student"], args), common.Model(folders["teacher"], args, trained=False)
+    common.pair_models(teacher, student)
+    teacher.load()
+    with teacher.decoder(common.Encoder(student, args)({"messages": chat}, False, Counter()), 1) as decoder:
+        assert_close(decoder.next_logits(None), logits["teacher"][:1].float(), atol=1e-4, rtol=0)

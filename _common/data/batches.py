@@ -20,7 +20,7 @@ class Batch:
         self.examples = examples or [Example([0], [])]  # A rank with nothing to do must still join every pass.
         self.derived: dict[Any, Any] = {}  # what models have worked out from this batch, for their next passes
         self._given = examples
-        self._whole_prompt = whole_prompt
+        self.whole_prompt = whole_prompt
         scored = []
         for row, example in enumerate(examples):
             ids = example.prompt + example.answer
@@ -35,7 +35,7 @@ class Batch:
 
     def with_examples(self, change: Callable[[Example], Example]) -> "Batch":
         """The batch with each example changed, but the same tokens scored, so that the two's logits line up."""
-        batch = Batch([change(example) for example in self._given], self._whole_prompt)
+        batch = Batch([change(example) for example in self._given], self.whole_prompt)
         if batch._targets != self._targets:
             raise Mistake(
                 "the two prompts of a row differ in tokens that carry loss, so their logits don't line up. "

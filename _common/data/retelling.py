@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 
 from ..errors import Mistake
+from ..ranks import warn
+from .batches import Batch
 from .composing import Composed, compose
 from .examples import Example, remove_middle
 from .layouts import Reading
 from .spelling import ids_of
 from .template import THINK
 from .tokens import Tokens
+
+_warn_once = cache(warn)
 
 
 class Reteller:
@@ -53,6 +58,15 @@ class Reteller:
             remove_middle(retold, budget)
         prompt = self._with_one_thought(retold.prompt, example)
         return replace(example, prompt=prompt, learned=retold.learned, text=theirs.example.text, cue=[])
+
+    def batch(self, batch: Batch) -> Batch:
+        """A batch's examples retold, which is done only once for all its passes."""
+        if batch.whole_prompt:
+            _warn_once("to be scored on a prompt's own tokens, the teacher reads it in the student's template")
+            return batch
+        if self not in batch.derived:
+            batch.derived[self] = batch.with_examples(self)
+        return batch.derived[self]
 
     def _with_one_thought(self, prompt: list[int], example: Example) -> list[int]:
         """Some generation prompts open the thought, where others leave that to the answer."""
