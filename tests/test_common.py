@@ -12,6 +12,7 @@ import transformers
 from helpers import (
     SMALL,
     VOCABULARY,
+    dense_kl,
     dense_logits,
     examples_of,
     labels_of,
@@ -139,10 +140,9 @@ def test_a_standard_output_in_ascii_takes_any_text(monkeypatch):
 
 
 def template(user, reply):
-    turn = (
-        f"{{% if m.role == 'user' %}}{user}{{{{ m.content }}}}{{% else %}}{reply}{{{{ m.content }}}}<eot>{{% endif %}}"
-    )
-    return f"{{% for m in messages %}}{turn}{{% endfor %}}{{% if add_generation_prompt %}}{reply}{{% endif %}}"
+    turn = "{% if m.role == 'user' %}USER{{ m.content }}{% else %}REPLY{{ m.content }}<eot>{% endif %}"
+    whole = "{% for m in messages %}" + turn + "{% endfor %}{% if add_generation_prompt %}REPLY{% endif %}"
+    return whole.replace("USER", user).replace("REPLY", reply)
 
 
 def test_a_teacher_reads_and_answers_in_its_own_template(tiny, tmp_path):
