@@ -114,14 +114,14 @@ class TuneArgs:
     _heading = "parameter-efficient tuning"
 
     tune: Mode = flag("full", "which weights are trained")
-    tune_size: int | None = flag(None, "rank, length or bottleneck (default: by mode, see docs/tuning.md)", low=1)
+    tune_size: int | None = flag(None, "rank, length or bottleneck (default: see docs/tuning.md)", low=1, high=1e6)
     tune_alpha: float | None = flag(None, "lora: the update is scaled by alpha / rank (default: the rank)")
     tune_targets: tuple[Place, ...] = flag(("q", "v"), "lora: the projections that get an update")
     tune_dropout: float = flag(0.0, "lora: dropout on the update's input", high=1)
     tune_init: str = flag("random", "prompt: the text whose embeddings it starts from, or random")
-    tune_decoder_size: int = flag(0, "prompt: length of a second one, in an encoder-decoder's decoder")
-    tune_bottleneck: int = flag(0, "prefix: hidden width of the network that makes it; 0 is a free table")
-    tune_factors: int = flag(2, "compacter: the number of Kronecker products in a weight", low=1)
+    tune_decoder_size: int = flag(0, "prompt: length of a second one, in an encoder-decoder's decoder", high=1e6)
+    tune_bottleneck: int = flag(0, "prefix: hidden width of the network that makes it; 0 is a free table", high=1e6)
+    tune_factors: int = flag(2, "compacter: the number of Kronecker products in a weight", low=1, high=256)
 
 
 @dataclass(kw_only=True)

@@ -102,10 +102,7 @@ def test_seqkd_goes_on_from_half_of_the_teachers_answers():
     assert_losses(out, case["losses"])
 
 
-_REFUSED = pytest.mark.xfail(raises=common.Mistake, strict=True, reason="its config has no init_lora_weights")
-
-
-@pytest.mark.parametrize("folder", ["final", pytest.param("final/adapter", marks=_REFUSED)])
+@pytest.mark.parametrize("folder", ["final", "final/adapter"])
 def test_a_saved_lora_model_and_its_adapter_load(folder):
     out = restore("runs/finished")
     loss = pins.loss_on_fixed_ids(pins.load(out / folder, trained=False))

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import common
 import promptkd
 import sft
-from _common.models.tuning import _KroneckerLinear
+from _common.models.bottlenecks import KroneckerLinear
 
 MODES = ["lora", "prompt", "prefix", "ia3", "adapter", "parallel-adapter", "compacter", "bitfit"]
 FAMILIES = ["gpt2", "gpt_neox", "llama", "opt", "flan", "bart"]
@@ -151,7 +151,7 @@ def test_the_parallel_adapter_and_compacter_follow_their_formulas(tiny):
     expected = reference(tiny("llama"), torch.float32).to(x.device).model.layers[0].mlp(x)
     assert_close(model._net.hf.model.layers[0].mlp(x), expected + 4 * ((x @ down.T + b1).relu() @ up.T + b2))
 
-    layer, x = _KroneckerLinear(6, 4, torch.nn.Parameter(torch.randn(2, 2, 2))), torch.randn(5, 6)
+    layer, x = KroneckerLinear(6, 4, torch.nn.Parameter(torch.randn(2, 2, 2))), torch.randn(5, 6)
     assert_close(layer(x), x @ sum(torch.kron(layer.shared[i], torch.outer(layer.u[i], layer.v[i])) for i in range(2)))
 
 

@@ -173,15 +173,15 @@ def _check_flash_window(dtype: torch.dtype) -> None:
     _compare(results[0], results[1], dtype, "windows")
 
 
-def unused_weights(net: Network, weights: dict[str, nn.Parameter]) -> list[str]:
-    """The trained weights that text never reaches, such as a vision tower's. An expert may only have been idle."""
+def unused_weights(net: Network, weights: dict[str, nn.Parameter], may_idle: set[Tensor]) -> list[str]:
+    """The trained weights that text never reaches, such as the cross-attention of a decoder on its own."""
     if not any(weight.requires_grad for weight in weights.values()):
         return []
     with torch.enable_grad():
         reached = leaves(_logits(net, Paths()))
     unused = []
     for key, weight in weights.items():
-        if weight.requires_grad and weight not in reached and "experts." not in key:
+        if weight.requires_grad and weight not in reached and weight not in may_idle:
             unused.append(key)
     return unused
 

@@ -1,5 +1,6 @@
 """A transformers model's forward pass, from a batch of examples to the hidden states that its head reads."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ class Network(nn.Module):
         self.seq2seq: bool = hf.config.is_encoder_decoder
         self.start_token: Any = getattr(hf.config, "decoder_start_token_id", None)
         self.dtype = dtype  # of the computation
+        self.stored_dtype: torch.dtype | None = None  # of the files that it was read from
         self.autocasts = True  # Only a network whose weights all have that type can do without.
         self.has_dropout = True
         self.paths = Paths()
@@ -84,6 +86,15 @@ class Network(nn.Module):
         for module in self.hf.modules():
             if isinstance(getattr(module, "config", None), transformers.PretrainedConfig):
                 module.config._attn_implementation = name
+
+    def weights_that_may_idle(self) -> set[Tensor]:
+        """The trained weights of experts that are modules of their own, and get a gradient only if a token comes."""
+        found: set[Tensor] = set()
+        tuning = [(getattr(module, "target", ""), module) for module in self.tuning]
+        for name, module in [*self.hf.named_modules(), *tuning]:
+            if re.search(r"experts\.(expert_)?\d+\b", name):
+                found.update(weight for weight in module.parameters() if weight.requires_grad)
+        return found
 
     def autocast(self) -> Any:
         if not self.autocasts or self.dtype == torch.float32:
@@ -138,7 +149,8 @@ class Network(nn.Module):
 
     def _balancing_loss(self, output: Any) -> Tensor | None:
         loss = getattr(output, "aux_loss", None)
-        coefficient = getattr(self.hf.config.get_text_config(), "router_aux_loss_coef", None)
+        config = self.hf.config.get_text_config()
+        coefficient = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
         if not torch.is_tensor(loss) or coefficient is None:
             return None
         return coefficient * loss.float()

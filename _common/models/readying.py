@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from ..aliases import Row
+from ..errors import Mistake
 from ..ranks import device, on_rank_zero, say, warn, world_size
 from .fast_paths import choose_paths, streamed, unused_weights
 from .network import Network, layers
@@ -23,10 +24,16 @@ def probe(net: Network, name: str) -> None:
     """Put a network on the fast paths that work on the device, and freeze the weights that text never reaches."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours keep changing.
     weights = dict(net.named_parameters())
+    may_idle = net.weights_that_may_idle()
+    if may_idle and world_size() > 1:
+        raise Mistake(
+            "its experts are separate modules, and ranks can't share gradients when an expert sits idle on one of "
+            "them. Train it in one process, or with --tune lora on the attention alone"
+        )
     elsewhere = next(net.parameters()).device != device()
     with streamed(net) if elsewhere else nullcontext():
         paths = choose_paths(net, name)
-        unused = unused_weights(net, weights)
+        unused = unused_weights(net, weights, may_idle)
     net.take(paths)
     for key in unused:
         weights[key].requires_grad = False
@@ -35,6 +42,8 @@ def probe(net: Network, name: str) -> None:
 
     total = sum(weight.numel() for weight in weights.values())
     trained = sum(weight.numel() for weight in weights.values() if weight.requires_grad)
+    if unused and not trained:
+        raise Mistake("none of the weights that --tune trains gets a gradient from text; use another mode")
     share = f"{trained:,} trainable ({trained / total:.3%})" if trained else "frozen"
     dtype = str(net.dtype).removeprefix("torch.")
     say(f"{name}: {total:,} parameters, {share}; {dtype} on {world_size()} x {device().type}")

@@ -1,31 +1,32 @@
-"""From a model's name to its network, in main memory."""
+"""From a model's name to its network in main memory, and back to a folder."""
 
-import copy
-import hashlib
 import math
-import re
+import os
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
-from torch import nn
-from transformers.activations import NewGELUActivation
-from transformers.integrations import hub_kernels
+from torch import Tensor
 
-from ..aliases import Row
-from ..args import Args, ModelArgs, TuneArgs
+from ..args import ModelArgs, TuneArgs
 from ..data.tokens import Tokens
 from ..errors import Mistake, blame
-from .exports import base_of, merge_peft_adapter, save_tuned, stored_tuning
+from ..ranks import say, warn
+from . import pretrained
+from .exports import base_of, load_tuning, save_tuned, stored_tuning
+from .fingerprints import fingerprint as fingerprint
 from .network import Network
-from .tuning import SIZES, tune
+from .peft_format import merge_adapters
+from .projections import in_tower
+from .tuning import Tuning, check_flags, tune
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def compute_dtype(name: str) -> torch.dtype:
     if name != "auto":
-        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[name]
+        return _DTYPES[name]
     if torch.cuda.is_available():
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -37,15 +38,20 @@ def load_config(name: str, args: ModelArgs) -> tuple[Any, str]:
     """A model's config, and where its pretrained files are."""
     with blame(f"can't load the model {name}", Exception):
         base = base_of(name)
-        return transformers.AutoConfig.from_pretrained(base, trust_remote_code=args.trust_remote_code), base
+        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=args.trust_remote_code)
+    return config, base
 
 
-def _tuning(name: str, trained: bool, args: Args) -> TuneArgs:
-    return stored_tuning(name) or (args if trained else TuneArgs())
+def _tuning(name: str, model: Tokens, trained: bool) -> Tuning:
+    flags = model.args if trained else TuneArgs()
+    return stored_tuning(name) or Tuning(flags, format_1=model.args.row_format == 1)
+
+
+# --- Before any weights are read ---
 
 
 def check(model: Tokens, config: Any, prefix_length: int) -> None:
-    """Refuse what can be seen to be wrong before any weights are read."""
+    """Refuse what the flags and the config show to be wrong."""
     args = model.args
     if config.is_encoder_decoder and not model.seq2seq:
         raise Mistake("this script trains decoder-only models. For an encoder-decoder use seq2seq_ft.py")
@@ -53,136 +59,154 @@ def check(model: Tokens, config: Any, prefix_length: int) -> None:
         raise Mistake("this script trains encoder-decoders, such as T5. For a decoder-only model use sft.py")
     if args.cpu_offload and args.parallel != "fsdp":
         raise Mistake("--cpu-offload needs --parallel fsdp")
+
     config = config.get_text_config()
+    if not hasattr(config, "vocab_size"):
+        raise Mistake(f"a {config.model_type} model doesn't write text from text")
     if len(model.tokenizer) > config.vocab_size:
         raise Mistake(f"the tokenizer has {len(model.tokenizer)} tokens, the model only {config.vocab_size}")
-    stored = stored_tuning(model.name)
-    if stored and model.trained and args.tune not in ("full", stored.tune):
-        raise Mistake(f"it was tuned with --tune {stored.tune}. Go on in that mode, or with --tune full")
 
-    tuning = _tuning(model.name, model.trained, args)
-    soft = prefix_length
-    if tuning.tune == "prompt":
-        soft += tuning.tune_size or SIZES["prompt"]
+    tuning = _tuning(model.name, model, model.trained)
+    if model.trained:
+        check_flags(args, tuning)
+    soft = prefix_length + tuning.prompt_length
     prompt = args.max_prompt_length + soft
-    answer = args.max_new_tokens + tuning.tune_decoder_size
+    answer = args.max_new_tokens + tuning.flags.tune_decoder_size
     needed = max(prompt, answer) if model.seq2seq else prompt + answer
     limit = getattr(config, "max_position_embeddings", None) or math.inf
-    if needed > limit:
+    if 0 < limit < needed:
         raise Mistake(
             f"--max-prompt-length {args.max_prompt_length}, --max-new-tokens {args.max_new_tokens} and {soft} "
             f"soft tokens need {needed} positions, but the model has {limit}. Lower one of them"
         )
 
 
-def fingerprint(name: str) -> str:
-    """A hash of each file of weights, by its size and 64 pieces of it. It doesn't depend on where the files are."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(name).glob("*.safetensors")):
-        size = path.stat().st_size
-        digest.update(f"{path.name} {size}".encode())
-        with open(path, "rb") as file:
-            for piece in range(64):
-                file.seek(size * piece // 64)
-                digest.update(file.read(4096))
-    return digest.hexdigest()
+def sketch_network(model: Tokens, config: Any, dtype: torch.dtype, fp32: bool = False) -> Network:
+    """What `build_network` would give, on the meta device and from the config alone, so that it can be counted."""
+    with blame(model.name):
+        return _sketch(model.name, model, config, dtype, model.trained, fp32)
+
+
+def _sketch(name: str, model: Tokens, config: Any, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
+    hf = pretrained.sketch(config, torch.float32 if trained or fp32 else dtype, model.args)
+    tuning = _tuning(name, model, trained)
+    with torch.device("meta"):
+        net, gaps = _assemble(hf, tuning, model, dtype, trained, fp32)
+    if not trained:
+        return net
+    for gap in gaps:
+        warn(f"{name}: --tune {tuning.flags.tune} {gap}")
+    if any(in_tower(key) for key, _ in hf.named_parameters()):
+        say(f"{name} is trained on text alone, so its weights for images or sound stay as they are.")
+    return net
+
+
+# --- Reading ---
 
 
 def build_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
     """Trained weights are in float32. Frozen matrices are in `dtype`, the computation's, unless `fp32` is asked for."""
-    hf = _load_pretrained(name, config, torch.float32 if trained or fp32 else dtype, model.args)
-    net = _assemble(hf, name, model, dtype, trained, fp32)
+    sketch = _sketch(name, model, config, dtype, trained, fp32)  # so that a refusal comes before the long wait
+    _check_room(sketch)
+    hf = pretrained.read(base_of(name), config, torch.float32 if trained or fp32 else dtype, model.args)
+    merge_adapters(hf, name)
+    for key, weight in hf.named_parameters():  # Reading thaws what the model froze.
+        weight.requires_grad = sketch.hf.get_parameter(key).requires_grad
+    if trained:
+        _check_end_token(hf, model)
+
+    net, _ = _assemble(hf, _tuning(name, model, trained), model, dtype, trained, fp32)
     if stored_tuning(name):
-        net.load_state_dict(load_file(Path(name, "tuning.safetensors")), strict=False)
+        load_tuning(net, name)
+    net.stored_dtype = config.dtype or config.get_text_config().dtype
+    if net.seq2seq:
+        net.start_token = pretrained.start_token(hf, model.tokenizer)
     return net
 
 
-def sketch_network(model: Tokens, config: Any, dtype: torch.dtype, fp32: bool = False) -> Network:
-    """What `build_network` would give, on the meta device and from the config alone, so that it can be counted."""
-    options = _options(config, torch.float32 if model.trained or fp32 else dtype, model.args)
-    del options["use_kernels"]
-    with blame(model.name), torch.device("meta"):
-        with blame("can't build it", Exception):
-            hf = _auto_class(config).from_config(copy.deepcopy(config), **options)
-        return _assemble(hf, model.name, model, dtype, model.trained, fp32)
-
-
-def _assemble(hf: Any, name: str, model: Tokens, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
+def _assemble(
+    hf: Any, tuning: Tuning, model: Tokens, dtype: torch.dtype, trained: bool, fp32: bool
+) -> tuple[Network, list[str]]:
+    """The network with its tuning, and what that passes over."""
     args = model.args
-    whole = trained and args.tune == "full"
-    frozen_dtype = torch.float32 if fp32 else dtype
-    hf.warn_if_padding_and_no_attention_mask = _no_warning
-    _adjust_layers(hf, args.dropout if trained else None)
-    net = Network(hf.requires_grad_(whole), dtype)
-
-    tuning = _tuning(name, trained, args)
+    pretrained.adjust(hf, args.dropout if trained else None)
+    net = Network(hf, dtype)
     torch.manual_seed(args.seed)
-    with blame(f"--tune {tuning.tune}"):
-        tune(net, tuning, model.tokenizer)
+    with blame(f"--tune {tuning.flags.tune}"):
+        gaps = tune(net, tuning, model.tokenizer)
+
+    whole = trained and args.tune == "full"
     for key, weight in net.named_parameters():
-        weight.requires_grad &= trained and (key.startswith("hf.") or not whole)
-        if not weight.requires_grad and weight.ndim > 1:
-            weight.data = weight.data.to(frozen_dtype)
-    net.has_dropout = any(getattr(module, key) for module, key in _dropouts(net))
-    net.autocasts = trained or fp32 or tuning.tune != "full"
-    return net.eval()
+        weight.requires_grad = trained and _is_trained(key, weight, args.tune, tuning.format_1)
+        is_exact = fp32 or weight.requires_grad or weight.ndim < 2 or (whole and key.startswith("hf."))
+        if not is_exact:
+            weight.data = weight.data.to(dtype)
+    net.has_dropout = any(getattr(module, key) for module, key in pretrained.dropouts(net))
+    net.autocasts = trained or fp32 or tuning.flags.tune != "full"
+    return net.eval(), gaps
+
+
+def _is_trained(key: str, weight: Tensor, mode: str, format_1: bool) -> bool:
+    if not key.startswith("hf."):
+        return mode != "full"
+    if not format_1 and (in_tower(key) or not weight.requires_grad):
+        return False
+    return mode == "full" or (mode == "bitfit" and key.endswith(".bias"))
+
+
+def _check_room(sketch: Network) -> None:
+    """Past this, the system would kill the process without a word."""
+    count = sum(weight.numel() for key, weight in sketch.named_parameters() if not key.startswith("hf."))
+    needed = 16 * count / 2**30  # float32 for each weight, its gradient and Adam's two moments
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    if needed > memory:
+        raise Mistake(
+            f"its tuning adds {count:,} weights, whose training takes {needed:,.0f} GiB, and this machine has "
+            f"{memory:,.0f}. Lower --tune-size, or the mode's other sizes"
+        )
+
+
+@torch.no_grad()
+def _check_end_token(hf: Any, model: Tokens) -> None:
+    """Tokens that pretraining never met keep nearly the same row in the head, and so always get the same logit."""
+    head = hf.get_output_embeddings()
+    if head is None or head.weight.requires_grad:
+        return
+    distances = torch.cdist(head.weight[model.end_of_turn][None], head.weight)[0]
+    typical = head.weight.norm(dim=1).median()
+    alike = int((distances < 0.05 * typical).sum()) - 1
+    if alike > 0:
+        token = model.tokenizer.convert_ids_to_tokens(model.end_of_turn)
+        warn(
+            f"{model.name} can't learn to end a reply with {token}: the output head doesn't tell it from {alike} other "
+            f"tokens, and --tune {model.args.tune} leaves the head frozen. Use --tune full, or a chat model"
+        )
+
+
+# --- Saving ---
 
 
 def save_network(net: Network, model: Tokens, folder: Path) -> None:
     """`net` is a copy in float32 and in main memory, which may be changed."""
     model.tokenizer.save_pretrained(folder)
-    save_tuned(net, _tuning(model.name, model.trained, model.args), model.name, folder)
+    if net.hf.can_generate():
+        _set_special_tokens(net.hf.generation_config, net, model)
+    save_tuned(net, _tuning(model.name, model, model.trained), model.name, _saved_dtype(net, model), folder)
 
 
-def _no_warning(*_: Any) -> None:
-    """transformers looks for the pad token among the ids, which makes the host wait for the GPU."""
+def _set_special_tokens(generation: Any, net: Network, model: Tokens) -> None:
+    """So that generate() starts and stops as the model has learnt to."""
+    ends = set(model.stop_ids)
+    if model.args.row_format == 1 and generation.eos_token_id is not None:  # Its end tokens leave these out.
+        ends.update(torch.tensor(generation.eos_token_id).flatten().tolist())
+    generation.eos_token_id = sorted(ends)
+    if net.seq2seq:
+        generation.decoder_start_token_id = net.start_token
 
 
-def _refuse_kernel(name: str, **_: Any) -> NoReturn:
-    raise FileNotFoundError(f"it would fetch and run {name} from the Hub; to allow that, add --trust-remote-code")
-
-
-def _auto_class(config: Any) -> Any:
-    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-
-
-def _options(config: Any, dtype: torch.dtype, args: ModelArgs) -> Row:
-    if not args.trust_remote_code:  # Some layers fetch a kernel whatever `use_kernels` says, all through this function.
-        hub_kernels.get_kernel_hub = _refuse_kernel
-    options: Row = {"dtype": dtype, "trust_remote_code": args.trust_remote_code, "use_kernels": False}
-    options |= {"attn_implementation": None, "experts_implementation": None}  # A config may name a kernel for these.
-    if getattr(config, "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # The default one ignores the cap.
-    return options
-
-
-def _load_pretrained(name: str, config: Any, dtype: torch.dtype, args: ModelArgs) -> Any:
-    kind, options = _auto_class(config), _options(config, dtype, args)
-    with blame("can't load the weights", Exception):
-        hf, report = kind.from_pretrained(base_of(name), output_loading_info=True, **options)
-    if report["missing_keys"]:
-        raise Mistake(f"it lacks a language model's weights, such as {sorted(report['missing_keys'])[0]}")
-    try:
-        hf.generation_config.validate(strict=True)
-    except ValueError:  # We never use these settings, but transformers would refuse to save a model with them.
-        hf.generation_config = transformers.GenerationConfig.from_model_config(hf.config)
-    merge_peft_adapter(hf, name)
-    return hf
-
-
-def _dropouts(net: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Each module that keeps a dropout rate, and under what name."""
-    settings = ((module, key, value) for module in net.modules() for key, value in vars(module).items())
-    return [(m, key) for m, key, value in settings if type(value) in (int, float) and re.search("dropout|^p$", key)]
-
-
-def _adjust_layers(hf: nn.Module, dropout: float | None) -> None:
-    """Change the modules and not the config, so that a saved model keeps its own settings."""
-    for module, key in _dropouts(hf) if dropout is not None else ():
-        setattr(module, key, dropout)
-    for module in hf.modules():
-        for key, value in [*vars(module).items(), *module.named_children()]:
-            if isinstance(value, NewGELUActivation):
-                setattr(module, key, nn.GELU("tanh"))  # the same function, in one kernel
-            elif key == "layerdrop":
-                setattr(module, key, 0.0)  # Ranks that skip different layers would wait for each other forever.
+def _saved_dtype(net: Network, model: Tokens) -> torch.dtype:
+    if model.args.save_dtype != "auto":
+        return _DTYPES[model.args.save_dtype]
+    if net.stored_dtype == net.dtype == torch.bfloat16 and model.args.row_format != 1:
+        return torch.bfloat16
+    return torch.float32
