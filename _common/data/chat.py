@@ -8,11 +8,9 @@ from dataclasses import dataclass
 
 from ..aliases import Row
 from ..errors import Mistake
-from .spelling import shared_length
+from .locating import Places, length_through_end
 from .template import END_THINK, THINK, Template
 from .turns import calls_in_text, is_learnt, tool_schemas, without
-
-_MARK = re.compile(r"zq0(\d+)mark")
 
 
 @dataclass
@@ -33,19 +31,22 @@ class Chat:
         if tools and template.shows_tools:
             self.tools = tool_schemas(tools) or None
         self.turns = [self._fitted(turn) for turn in turns]
-        self.added = 0  # turns at the start that the row doesn't have
+        self._added = 0  # turns at the start that the row doesn't have
         if tools and not self.tools:
-            self._put_in_system_turn(tools)
+            self._put_in_text(tools)
         self.prompt = template.render(self.turns, self.tools, cued=True)
         if not template.shows_text:
             raise Mistake(f"the chat template of {template.name} doesn't show a turn's text; see --template alpaca")
 
-    def _put_in_system_turn(self, tools: str) -> None:
-        if self.turns[0]["role"] == "system":
-            self.turns[0] = self.turns[0] | {"content": f"{self.turns[0]['content']}\n\n{tools}"}
-        else:
+    def _put_in_text(self, tools: str) -> None:
+        first = self.turns[0]
+        if first["role"] == "system":
+            self.turns[0] = first | {"content": f"{first['content']}\n\n{tools}"}
+        elif self.template.shows_system:
             self.turns.insert(0, {"role": "system", "content": tools})
-            self.added = 1
+            self._added = 1
+        else:
+            self.turns[0] = first | {"content": f"{tools}\n\n{first['content']}"}
 
     def _fitted(self, turn: Row) -> Row:
         """A turn in the form in which the template shows all of it."""
@@ -68,12 +69,11 @@ class Chat:
             return turn | {"tool_calls": [_with_text_arguments(call) for call in turn["tool_calls"]]}
         return turn
 
-    # --- The last reply ---
-
     def reply(self, turn: Row, finished: bool = True) -> Reply:
+        """A reply that isn't `finished` stops at its last word."""
         template = self.template
         turn = self._fitted(turn)
-        if template.opens_thought and not template.shows_thoughts and "reasoning_content" in turn:
+        if template.opened_thought and not template.shows_thoughts and "reasoning_content" in turn:
             content = f"{THINK}\n{turn['reasoning_content']}\n{END_THINK}\n\n{turn['content']}"
             turn = without(turn, "reasoning_content") | {"content": content}
 
@@ -81,9 +81,9 @@ class Chat:
         start, text = self._split(whole, turn)
         if _spoils_thought(turn["content"], text):
             start, text = self._as_written(turn["content"])
-        length = self._length_through_end(text, turn)
+        length = length_through_end(template, text, turn)
         if not finished:
-            return Reply(start, text[:length].rstrip().removesuffix(template.closing) if template.closing else text)
+            return Reply(start, _left_open(template, text[:length], turn))
         if length:
             return Reply(start, text[:length])
         end = template.end_of_call if "tool_calls" in turn else template.end_of_turn
@@ -95,106 +95,28 @@ class Chat:
             return len(self.prompt), whole[len(self.prompt) :]
 
         # The finished turn lacks the end of the generation prompt, or it has changed how earlier turns are written.
-        found_at, start = self._start_of(len(self.turns), *self._marked([*self.turns, turn], whole, cued=False))
+        places = Places(self.template, [*self.turns, turn], self.tools, whole, cued=False)
+        found_at, start = places.start(len(self.turns))
         return start, whole[found_at:]
 
     def _as_written(self, content: str) -> tuple[int, str]:
         """A reply that begins with a thought, as the model would write it after the generation prompt."""
         lead = self.template.lead
         start = len(self.prompt)
-        if self.template.opens_thought:
+        if self.template.opened_thought:
             return start, content.lstrip().removeprefix(THINK).lstrip() + self.template.closing
         empty_thought = re.search(f"{THINK}|{END_THINK}", lead)
         if empty_thought and self.prompt.endswith(lead):
             start -= len(lead) - empty_thought.start()
         return start, content + self.template.closing
 
-    def _length_through_end(self, text: str, turn: Row) -> int | None:
-        """Where a reply's end token ends. The reply's own text may quote some before it."""
-        if not self.template.ends:
-            return None
-        pattern = re.compile("|".join(map(re.escape, self.template.ends)))
-        ends = [found.end() for found in pattern.finditer(text)]
-        quoted = len(pattern.findall(json.dumps(turn, ensure_ascii=False, default=str)))
-        return ends[min(quoted, len(ends) - 1)] if ends else None
-
-    # --- Earlier replies ---
-
     def spans(self) -> dict[int, tuple[int, int]]:
-        """Where in the prompt each earlier reply that carries loss starts and ends, by its number among the turns."""
-        numbers = [number for number, turn in enumerate(self.turns) if number > self.added - 1 and is_learnt(turn)]
+        """Where in the prompt each earlier reply that carries loss starts and ends, by its number in the row."""
+        numbers = [number for number, turn in enumerate(self.turns) if is_learnt(turn)]
         if not numbers:
             return {}
-        marked, marks = self._marked(self.turns, self.prompt, cued=True)[::2]
-        spans = {}
-        for number in numbers:
-            if not any(earlier < number for earlier in marks):  # A greeting answers nothing.
-                continue
-            start, _ = self._start_of(number, marked, self.prompt, marks)
-            limit = min([place for later, place in marks.items() if later > number], default=len(self.prompt))
-            spans[number - self.added] = start, start + self._length_of(self.turns[number], self.prompt[start:limit])
-        return spans
-
-    def _length_of(self, turn: Row, text: str) -> int:
-        """`text` runs from a reply's start into the next turn."""
-        length = self._length_through_end(text, turn)
-        if length:
-            return length
-        closing = self.template.earlier_closing
-        if closing and closing in text:
-            return text.rindex(closing) + len(closing)
-        content = turn["content"].strip()
-        if content not in text:
-            raise Mistake(f"can't find where the chat template of {self.template.name} puts an earlier reply")
-        return text.index(content) + len(content)
-
-    def _marked(self, turns: list[Row], text: str, cued: bool) -> tuple[list[Row], str, dict[int, int]]:
-        """The turns with a mark in each that isn't a reply; their true `text`; and where in it the marks would be."""
-        for share in (1, 0.5):  # Some templates look at how a turn ends, and then the mark goes in its middle.
-            marked = [_with_mark(turn, number, share) for number, turn in enumerate(turns)]
-            pieces = _MARK.split(self.template.render(marked, self.tools, cued))
-            if "".join(pieces[::2]) != text:
-                continue
-            marks = {}
-            place = 0
-            for piece, number in zip(pieces[::2], pieces[1::2], strict=False):
-                place += len(piece)
-                marks[int(number)] = place
-            return marked, text, marks
-        raise Mistake(f"can't find where the chat template of {self.template.name} puts the replies")
-
-    def _start_of(self, number: int, marked: list[Row], text: str, marks: dict[int, int]) -> tuple[int, int]:
-        """Where a reply starts in `text`, which is where the two part ways, and in its own generation prompt."""
-        prompt = self.template.render(marked[:number], self.tools, cued=True)
-        anchors = [found for found in _MARK.finditer(prompt) if int(found[1]) in marks]
-        if not anchors:
-            raise Mistake(f"can't find where the chat template of {self.template.name} puts a reply")
-        place = marks[int(anchors[-1][1])]
-        lead = prompt[anchors[-1].end() :]
-        if marked[number - 1]["role"] == "assistant":  # Skip the replies between, which may be written otherwise now.
-            turn = marked[number - 1]
-            place = self._start_of(number - 1, marked, text, marks)[0]
-            place += self._length_of(turn, text[place:])
-            lead = lead[max(lead.rfind(end) + len(end) for end in self.template.ends or [""]) :]
-        shared = shared_length(lead, text[place : place + len(lead)])
-        shared = _outside_markers(lead, shared)
-        return place + shared, len(_MARK.sub("", prompt)) - len(lead) + shared
-
-
-def _outside_markers(text: str, place: int) -> int:
-    """<think> and </think> begin alike, but nothing starts within them."""
-    for marker in re.finditer(r"<[^<>\s]+>", text):
-        if marker.start() < place < marker.end():
-            return marker.start()
-    return place
-
-
-def _with_mark(turn: Row, number: int, share: float) -> Row:
-    if turn["role"] == "assistant":
-        return turn
-    content = turn["content"]
-    place = int(len(content.rstrip()) * share)
-    return turn | {"content": f"{content[:place]}zq0{number}mark{content[place:]}"}
+        places = Places(self.template, self.turns, self.tools, self.prompt, cued=True)
+        return {number - self._added: places.span(number) for number in numbers if places.answers_something(number)}
 
 
 def _with_text_arguments(call: Row) -> Row:
@@ -202,6 +124,16 @@ def _with_text_arguments(call: Row) -> Row:
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False, default=str)
     return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _left_open(template: Template, text: str, turn: Row) -> str:
+    """A reply's text without what closes it, or closes its thought if it got no further."""
+    closing = template.closing
+    if not turn["content"] and "reasoning_content" in turn:
+        closing = template.after_thought.rstrip()
+    if closing and closing in text:
+        return text[: text.rindex(closing)]
+    return text
 
 
 def _spoils_thought(content: str, text: str) -> bool:

@@ -85,7 +85,7 @@ def _compose_plain(reading: Reading, model: Tokens, finished: bool) -> Example:
     answer, has_end = ends_once(model, reading.answers[0])
     example.answer = ids_after(model.tokenizer, text, ids, answer)
     if has_end:
-        example.references = [model.reply_text(ends_once(model, answer)[0]) for answer in reading.answers]
+        example.references = [model.template.text_of_reply(text.rstrip()) for text in reading.answers]
     elif finished:
         lead = model.template.lead
         is_rendered = lead.strip() and text.endswith(lead)  # by the chat template, before it came here
@@ -110,7 +110,8 @@ def _compose_chat(reading: Reading, turns: list[Row], model: Tokens, finished: b
             text = calls_in_text(turn)["content"]
             example.answer = _target(model, text, finished)
             example.references = [text, *reading.answers[1:]]
-            composed.notes.update(["unread field reasoning_content"] * ("reasoning_content" in turn))
+        if "reasoning_content" in reading.reply:
+            composed.notes["unread field reasoning_content"] += 1
         return composed
 
     if turn:
@@ -142,7 +143,10 @@ def _add_reply(composed: Composed, chat: Chat, turn: Row, model: Tokens, finishe
     if turn.get("reasoning_content", "").strip() not in reply.text:
         composed.notes["unread field reasoning_content"] += 1
     if "tool_calls" in turn or "reasoning_content" in turn or END_THINK in turn["content"]:
-        example.references = [model.reply_text(reply.text), *example.references[1:]]  # as a prediction would have it
+        example.references = [
+            model.template.text_of_reply(reply.text),
+            *example.references[1:],
+        ]  # as a prediction would have it
 
 
 def _token_spans(chat: Chat, ids: list[int]) -> dict[int, tuple[int, int]]:
@@ -157,8 +161,8 @@ def _token_spans(chat: Chat, ids: list[int]) -> dict[int, tuple[int, int]]:
             return shared_length(ids, ids_of(tokenizer, chat.prompt[:place]))
 
         return {number: (count(start), count(end)) for number, (start, end) in spans.items()}
-    offsets = tokenizer(chat.prompt, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
-    starts, ends = zip(*offsets, strict=True)
+    encoded = tokenizer(chat.prompt, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    starts, ends = zip(*encoded["offset_mapping"], strict=True)
     return {number: (bisect_right(ends, start), bisect_left(starts, end)) for number, (start, end) in spans.items()}
 
 

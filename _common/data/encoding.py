@@ -118,9 +118,13 @@ class Encoder:
         ids = framed(ids_of(model.tokenizer, text), model.start_ids, [])
         if finished and not has_end:
             ids.append(model.tokenizer.eos_token_id)
-        if not reading.answers or len(ids) < 2:
+        is_empty_text = not reading.answers or len(ids) < 2
+        if is_empty_text and training:
             notes["dropped for an empty answer"] += 1
             return []
+        if is_empty_text:
+            notes["with no answer"] += 1
+            return [Example([model.tokenizer.eos_token_id], [], row=reading.standard)]
 
         size = self.args.max_prompt_length + self.args.max_new_tokens
         pieces: list[Example] = []
@@ -133,7 +137,7 @@ class Encoder:
             pieces.append(Example(prompt, answer, row=reading.standard))
             first += len(answer)
         if len(pieces) > 1:
-            notes["more from splitting long texts"] += len(pieces) - 1
+            notes["long texts split into pieces"] += 1
         self._count(notes, training, len(ids) - 1, len(ids) - 1, len(ids) - 1)
         return pieces
 

@@ -32,12 +32,11 @@ class Example:
 
 def remove_middle(example: Example, budget: int) -> None:
     """Shorten a prompt where it hurts least, so that the task and the closing words stay."""
+    head = budget // 2
+    del example.cue[head:]
     extra = len(example.prompt) + len(example.cue) - budget
     if extra <= 0:
         return
-    del example.cue[budget - 1 :]
-    extra = len(example.prompt) + len(example.cue) - budget
-    head = (budget - len(example.cue)) // 2
     del example.prompt[head : head + extra]
     before = [place for place in example.learned if place < head]
     after = [place - extra for place in example.learned if place > head + extra]

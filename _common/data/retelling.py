@@ -28,36 +28,31 @@ class Reteller:
 
     def __call__(self, example: Example) -> Example:
         """An example that isn't what its row gives, since a fork has changed it, comes back as it is."""
-        if not self.differs or not example.row.keys() & {"prompt", "messages", "instruction"}:
+        if not self.differs or example.row.keys().isdisjoint(("prompt", "messages", "instruction")):
             return example
         try:
             ours = compose(Reading(example.row), self.student)
         except (Mistake, LookupError, TypeError):  # A fork's own encoder may put anything in `row`.
             return example
         budget = self.student.args.max_prompt_length
-        is_shortened = len(ours.example.prompt) > budget and len(ours.example.prompt) > len(
-            example.prompt + example.cue
-        )
+        given = example.prompt + example.cue
+        is_shortened = len(given) == budget < len(ours.example.prompt)
         if is_shortened:
-            ours.example.cue = list(example.cue)
-            del ours.example.prompt[len(ours.example.prompt) - len(example.cue) :]
             remove_middle(ours.example, budget)
-        if ours.example.prompt + ours.example.cue != example.prompt + example.cue:
+        if ours.example.prompt != given:
             return example
 
         theirs = compose(Reading(example.row), self.teacher)
-        retold = theirs.example
+        retold = Example(theirs.example.prompt, [])
         if example.learned:
             lines_up = example.learned == ours.example.learned and ours.replies.keys() == theirs.replies.keys()
             if is_shortened or not lines_up:
                 return example
             retold = _with_replies_of(ours, theirs)
-        else:
-            retold.learned = []
         if is_shortened:
             remove_middle(retold, budget)
-        prompt = self._with_one_thought(retold.prompt, example)
-        return replace(example, prompt=prompt, learned=retold.learned, text=theirs.example.text, cue=[])
+        prompt, cue = self._with_one_thought(retold.prompt, example)
+        return replace(example, prompt=prompt, cue=cue, learned=retold.learned, text=theirs.example.text)
 
     def batch(self, batch: Batch) -> Batch:
         """A batch's examples retold, which is done only once for all its passes."""
@@ -68,23 +63,20 @@ class Reteller:
             batch.derived[self] = batch.with_examples(self)
         return batch.derived[self]
 
-    def _with_one_thought(self, prompt: list[int], example: Example) -> list[int]:
-        """Some generation prompts open the thought, where others leave that to the answer."""
-        opened_for_us = self.student.template.opens_thought and not example.cue
-        opened_for_them = self.teacher.template.opens_thought
-        if opened_for_us == opened_for_them or "prompt" in example.row:
-            return prompt
-        if opened_for_us:
-            return prompt + _opening(self.student)
-        opening = _opening(self.teacher)
-        if self.student.tokenizer.decode(example.answer[: len(opening) + 1]).lstrip().startswith(THINK):
-            return prompt[: -len(opening)]
-        return prompt
-
-
-def _opening(model: Tokens) -> list[int]:
-    lead = model.template.lead
-    return ids_of(model.tokenizer, lead[lead.rindex(THINK) :])
+    def _with_one_thought(self, prompt: list[int], example: Example) -> tuple[list[int], list[int]]:
+        """The teacher's prompt and cue. Some prompts open the thought, where others leave that to the answer."""
+        if "prompt" in example.row:
+            return prompt, []
+        tokenizer = self.student.tokenizer
+        ours = ids_of(tokenizer, self.student.template.opened_thought)
+        theirs = ids_of(tokenizer, self.teacher.template.opened_thought)
+        if example.cue and prompt[-len(example.cue) :] == example.cue:
+            return prompt[: -len(example.cue)], example.cue
+        if ours and not theirs and not example.cue:
+            return prompt + ours, []
+        if theirs and tokenizer.decode(example.answer[:16]).lstrip().startswith(THINK):
+            return prompt[: -len(theirs)], theirs
+        return prompt, []
 
 
 def _with_replies_of(ours: Composed, theirs: Composed) -> Example:

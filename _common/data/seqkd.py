@@ -18,14 +18,15 @@ from ..args import Args
 from ..disk import FORMAT_VERSION, read_stored, sha256, write_json
 from ..errors import Mistake
 from ..ranks import gather, on_rank_zero, rank, say
+from .composing import turns_of
 from .encoding import Encoder
 from .examples import Example
 from .splits import Split, load_split
-from .template import THINK
+from .template import END_THINK
 from .tokens import Tokens
 from .turns import without
 
-_ANSWERING = ("messages", "conversations", "prompt", "completion", "response", "output")  # would be read as the row
+_WOULD_BE_READ = ("messages", "conversations", "prompt", "completion", "response", "output", "system", "tools")
 
 Write = Callable[[Any, Sequence[Example]], list[list[int]]]  # from a model and its prompts to an answer for each
 
@@ -96,20 +97,23 @@ def _prompt_for(encode: Encoder, example: Example) -> Example:
 
 
 def _answered_row(example: Example, prompt: Example, answer: list[int], teacher: Tokens, args: Args) -> Row:
-    text = teacher.decode(answer)
     unfinished = answer[-1] not in teacher.stop_ids
     row = without(example.row, "value")
-    if args.row_format != 1:
-        if unfinished and prompt.text.rstrip().endswith(THINK) and "</think>" not in teacher.tokenizer.decode(answer):
-            text = prompt.text[prompt.text.rindex(THINK) :] + text  # It is still within the thought.
-        if "messages" in row:
-            row["messages"] = [_without_loss(turn) for turn in row["messages"]]
-        row |= without(example.columns, *row, *_ANSWERING)
+    reply = {"role": "assistant", "content": teacher.decode(answer)}
+    if args.row_format != 1 and turns_of(row, teacher):
+        is_within_thought = unfinished and END_THINK not in teacher.tokenizer.decode(answer)
+        if is_within_thought and prompt.text.endswith(teacher.template.opened_thought):
+            reply["content"] = teacher.template.opened_thought + reply["content"]
+        reply = teacher.template.turn_of(reply["content"])
+        if "messages" in row or "reasoning_content" in reply:
+            turns = [_without_loss(turn) for turn in turns_of(row, teacher)]
+            row = {"messages": turns} | without(row, "messages", "instruction", "input", "system", "history")
+
     if "messages" in row:
-        row["messages"] = [*row["messages"], {"role": "assistant", "content": text}]
+        row["messages"] = [*row["messages"], reply]
     else:
-        row["output"] = text
-    return row | {"unfinished": unfinished}
+        row["output"] = reply["content"]
+    return row | without(example.columns, *row, *_WOULD_BE_READ) | {"unfinished": unfinished}
 
 
 def _without_loss(turn: Row) -> Row:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 _PROBE = "a"
+_CONTEXT = 64  # characters: how much of a prompt can change the ids of what follows it
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -35,6 +36,9 @@ def ids_after(tokenizer: Any, prompt: str, prompt_ids: list[int], answer: str) -
 
     On its own, an answer would get the mark that many tokenizers put at the start of a text, which decodes as a space.
     """
+    if len(prompt) > 2 * _CONTEXT:
+        prompt = prompt[-_CONTEXT:]
+        prompt_ids = ids_of(tokenizer, prompt)
     ids = _rest(tokenizer, prompt_ids, prompt + answer)
     for stand_in in ("\n", "\x00", "=", "0"):  # A token straddles the two, so try what is unlikely to join the answer.
         if ids is None:

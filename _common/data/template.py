@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from contextlib import suppress
 from datetime import date
 from typing import Any
@@ -23,6 +24,7 @@ _PLAIN = (  # for a tokenizer that has no template
 _DATE_CODES = ("Y", "y", "m", "-m", "d", "-d", "e", "B", "b", "A", "a", "j", "F", "D", "x", "H", "M", "S", "T")
 
 # Each text of these turns is one that no template holds, so it shows where the template puts it.
+_SYSTEM = {"role": "system", "content": "zq9system"}
 _ASKED = {"role": "user", "content": "zq1asked"}
 _REPLY = {"role": "assistant", "content": "zq2reply"}
 _NEXT = {"role": "user", "content": "zq3next"}
@@ -39,6 +41,15 @@ def _call(arguments: Any) -> Row:
 
 def _after(text: str, marker: str, until: str = "\0") -> str:
     return text.partition(marker)[2].partition(until)[0]
+
+
+def parting(first: str, second: str) -> int:
+    """Where two texts part ways, which is never within a marker: <think> and </think> only begin alike."""
+    shared = shared_length(first, second)
+    for marker in re.finditer(r"<[^<>\s]+>", first):
+        if marker.start() < shared < marker.end():
+            return marker.start()
+    return shared
 
 
 def _variables(pairs: tuple[str, ...]) -> Row:
@@ -71,6 +82,7 @@ class Template:
         self._markers = {index: token.content for index, token in added if token.content.strip()}
         self._markers.pop(tokenizer.unk_token_id, None)
         self.end_ids = [index for index in end_ids if index in self._markers]
+        self.shows_system = _SYSTEM["content"] in self._try([_SYSTEM, _ASKED], cued=True)
         self._try_a_reply()
         self._try_thoughts()
         self._try_tools()
@@ -117,7 +129,7 @@ class Template:
         self.shows_text = _ASKED["content"] in prompt and _REPLY["content"] in finished
         self.lead = _after(prompt, _ASKED["content"])  # from the user's last word to where sampling starts
         before_reply = _after(finished, _ASKED["content"], _REPLY["content"])
-        self.opening = before_reply[shared_length(before_reply, self.lead) :]  # what a reply has before its text
+        self.opening = before_reply[parting(self.lead, before_reply) :]  # what a reply has before its text
 
         last = _after(finished, _REPLY["content"])
         earlier = _after(self._try([_ASKED, _REPLY, _NEXT]), _REPLY["content"], _NEXT["content"])
@@ -147,11 +159,14 @@ class Template:
     def _try_thoughts(self) -> None:
         text = self._try([_ASKED, _REPLY | {"reasoning_content": _THOUGHT}])
         self.shows_thoughts = _THOUGHT in text
-        after_thought = _after(text, _THOUGHT, _REPLY["content"])
-        if self._earlier_end is not None and self._earlier_end not in self._markers_in(after_thought):
+        self.before_thought = _after(text, _ASKED["content"], _THOUGHT).removeprefix(self.lead)
+        self.after_thought = _after(text, _THOUGHT, _REPLY["content"])
+        if self._earlier_end is not None and self._earlier_end not in self._markers_in(self.after_thought):
             self._add_end(self._earlier_end)  # In gpt-oss it also ends a thought, and sampling must go on.
 
-        self.opens_thought = self.lead.rstrip().endswith(THINK)
+        self.opened_thought = ""  # the end of the generation prompt, if that opens a thought
+        if self.lead.rstrip().endswith(THINK):
+            self.opened_thought = self.lead[self.lead.rindex(THINK) :]
         content = f"{THINK}\n{_THOUGHT}\n{END_THINK}\n\n{_REPLY['content']}"
         text = _after(self._try([_ASKED, _REPLY | {"content": content}]), _ASKED["content"])
         self.doubles_thoughts = text.count(END_THINK) > 1
@@ -178,6 +193,28 @@ class Template:
         if closers:
             self.end_of_call = closers[0]
             self._add_end(closers[0])
+
+    def text_of_reply(self, text: str) -> str:
+        """What a model wrote, less what stands around every reply. A thought that the prompt opened is made whole."""
+        closing = self.closing
+        for end in self.ends:
+            closing = closing.replace(end, "")
+            text = text.removesuffix(end)
+        if closing.strip():
+            text = text.removesuffix(closing)
+        if self.opening.strip() and text.startswith(self.opening):
+            return text.removeprefix(self.opening)
+        if END_THINK in text and THINK not in text:
+            return self.opened_thought + text
+        return text
+
+    def turn_of(self, text: str) -> Row:
+        """A reply's text as a turn. A thought in markers that only this template knows gets a field of its own."""
+        is_marked = self.shows_thoughts and self.before_thought.strip() and END_THINK not in self.after_thought
+        if not is_marked or not text.startswith(self.before_thought):
+            return {"role": "assistant", "content": text}
+        thought, _, content = text.removeprefix(self.before_thought).partition(self.after_thought)
+        return {"role": "assistant", "content": content, "reasoning_content": thought}
 
     def behaviour(self) -> list[Any]:
         """All that decides the text of a conversation."""

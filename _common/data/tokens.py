@@ -16,7 +16,7 @@ from ..errors import Mistake, blame
 from ..ranks import warn
 from . import format_1
 from .spelling import frame_of
-from .template import END_THINK, THINK, Template
+from .template import Template
 
 
 def _load_tokenizer(source: str, args: ModelArgs) -> Any:
@@ -69,9 +69,9 @@ class Tokens:
 
         ends = [tokenizer.eos_token_id, *self._own_ends(base)]
         self.template = Template(args.tokenizer or name, tokenizer, args, ends)
-        self.end_of_turn: int = self.template.end_of_turn  # type: ignore[assignment]
-        if self.end_of_turn is None:
-            self.end_of_turn = tokenizer.eos_token_id
+        self.end_of_turn: int = tokenizer.eos_token_id
+        if self.template.end_of_turn is not None:
+            self.end_of_turn = self.template.end_of_turn
         self.stop_ids: list[int] = sorted({*ends, *self.template.end_ids})
         if self._format_1:
             self.end_of_turn = format_1.end_of_turn(tokenizer)
@@ -96,21 +96,7 @@ class Tokens:
             return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
         ids = [token for token in ids if token not in self._not_text]
         text = str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-        return self.reply_text(text)
-
-    def reply_text(self, text: str) -> str:
-        template = self.template
-        closing = template.closing
-        for end in template.ends:
-            closing = closing.replace(end, "")
-            text = text.removesuffix(end)
-        if closing.strip():
-            text = text.removesuffix(closing)
-        if template.opening.strip() and text.startswith(template.opening):
-            return text.removeprefix(template.opening)
-        if template.opens_thought and END_THINK in text and THINK not in text:  # The prompt has opened this thought.
-            return template.lead[template.lead.rindex(THINK) :] + text
-        return text
+        return self.template.text_of_reply(text)
 
     def single_token(self, word: str, option: str) -> int:
         """The id of a word that the flag `option` needs to be one token."""

@@ -1,0 +1,71 @@
+"""A teacher reads the prompt in its own template, and then the student's answer."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+from chats import case, chat, encode, tokenizer, tokens
+
+import common
+from _common.data.examples import marked_text
+from _common.data.retelling import Reteller
+
+
+def retold(student, teacher, row):
+    ours, theirs = tokens(student), tokens(teacher)
+    return marked_text(Reteller(ours, theirs)(encode(ours, row)), ours.tokenizer).replace("\\n", "\n")
+
+
+def test_the_prompt_is_the_teachers_generation_prompt():
+    student, teacher = tokens("plain"), tokens("system")
+    example = replace(encode(student, case("two_turns")), place=3).with_answer([7, 8])
+    turns = case("two_turns")["messages"][:-1]
+    expected = teacher.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+    told = Reteller(student, teacher)(example)
+    assert (told.prompt, told.answer, told.learned, told.place) == (expected, [7, 8], [], 3)
+
+
+def test_the_scored_tokens_line_up_between_any_two_templates():
+    names = [None, "system", "thinks", "opens", "forgets", "channels", "open-ended", "no markers", "moves system"]
+    models = [tokens(name) for name in names]
+    row = chat("a", "b", "c", "wrong", "e", "f", "g", "h")
+    row["messages"][3]["loss"] = False
+    for student, teacher in itertools.permutations(models, 2):
+        example = encode(student, row)
+        told = Reteller(student, teacher)(example)
+        assert told.text == encode(teacher, row).text
+        assert common.Batch([told]).labels.tolist() == common.Batch([example]).labels.tolist()
+
+
+def test_earlier_replies_are_in_the_students_tokens():
+    expected = "user: a [over]\nassistant:⟦b<|end|>⟧\nuser: c [over]\nassistant:⟦d<|end|>⟧"
+    assert retold("plain", "no markers", chat("a", "b", "c", "d")) == expected
+
+
+@pytest.mark.parametrize(("student", "teacher"), [("thinks", "opens"), ("opens", "thinks"), ("opens", "forgets")])
+def test_a_thought_is_opened_once(student, teacher):
+    text = retold(student, teacher, case("think_in_content")).replace("⟦", "")
+    assert "<|assistant|><think>\nTwo and" in text
+
+
+def test_a_prompt_that_a_fork_has_changed_is_left_alone():
+    student = tokens("plain")
+    retell = Reteller(student, tokens("system"))
+    example = encode(student, case("one_turn"))
+    for changed in (replace(example, prompt=[5, *example.prompt]), replace(example, row={"messages": 3})):
+        assert retell(changed) is changed
+    assert retell(example).prompt != example.prompt
+
+
+def test_a_shortened_prompt_is_retold_within_the_budget():
+    student = tokens("plain", max_prompt_length=30)
+    told = Reteller(student, tokens("system"))(encode(student, chat("long " * 20, "b"), training=False))
+    assert len(told.prompt) == 30
+    assert student.tokenizer.decode(told.prompt).startswith("<|system|>Be good.")
+
+
+def test_whether_two_models_differ():
+    assert not Reteller(tokens("plain"), tokens("plain")).differs
+    assert not Reteller(tokens(), tokens()).differs
+    assert not Reteller(tokens("plain", row_format=1), tokens("system", row_format=1)).differs
+    assert Reteller(tokens(), tokens(tokenizer(start=True))).differs

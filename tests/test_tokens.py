@@ -1,0 +1,67 @@
+"""One set of end tokens, what an answer decodes to, and the hash of what shapes a row."""
+
+import pytest
+import torch
+import transformers as tf
+from chats import CASES, TEMPLATES, case, encode, save_model, tokenizer, tokens
+from helpers import read_lines, run
+
+import common
+import sft
+
+
+def test_the_end_tokens_are_the_tokenizers_the_templates_and_the_generation_configs():
+    model = tokens("plain", ends=["<|wait|>", "<|done|>"])
+    assert set(model.tokenizer.convert_ids_to_tokens(model.stop_ids)) == {"</s>", "<|end|>", "<|wait|>", "<|done|>"}
+
+
+def test_markers_that_are_text_survive():
+    model = tokens(tokenizer(TEMPLATES["tools"], start=True))
+    text = "<think>so</think><call>add</call>"
+    assert model.decode(model.tokenizer.encode(text + "<|end|>")) == text
+
+
+def test_the_hash_changes_with_all_that_the_model_would_read():
+    models = [
+        tokens("plain"),
+        tokens("system"),
+        tokens("thinks"),
+        tokens("thinks", chat_variables=("enable_thinking=false",)),
+        tokens("dated", template_date="2024-01-01"),
+        tokens("dated", template_date="2024-01-02"),
+        tokens("plain", ends=["<|done|>"]),
+        tokens(tokenizer(TEMPLATES["plain"], merges=[("a", "b")])),
+        tokens(tokenizer(TEMPLATES["plain"], start=True)),
+    ]
+    hashes = [model.fingerprint_of_tokens() for model in models]
+    assert len(set(hashes)) == len(models)
+    assert tokens("plain", template_date="2024-01-02", seed=1).fingerprint_of_tokens() == hashes[0]
+
+
+def test_format_1_keeps_its_end_tokens_and_its_decoding():
+    model = tokens("two closers", ends=["<|done|>"], row_format=1)
+    assert model.tokenizer.convert_ids_to_tokens(model.stop_ids) == ["</s>", "<|said|>"]
+    assert model.decode(model.tokenizer.encode("<think>a</think>b")) == "ab"
+
+
+@pytest.mark.parametrize(("name", "file"), [("opens", "think_in_content"), ("open-ended", "one_turn")])
+def test_a_model_that_has_learnt_a_reply_writes_it_and_stops(tmp_path, name, file):
+    folder = save_model(tmp_path / "model", tokenizer(TEMPLATES[name]))
+    rows = CASES / f"{file}.jsonl"
+    budgets = {"max_prompt_length": 40, "max_new_tokens": 48, "eval_every": 0, "save_every": 0, "temperature": 0}
+    out = run(sft, tmp_path / "run", model=folder, train=rows, test=rows, steps=40, lr=1e-2, **budgets)
+    (prediction,) = read_lines(out / "predictions" / f"{file}.jsonl")
+    assert prediction["prediction"] == case(file)["messages"][-1]["content"]
+    assert prediction["accuracy"] == 100
+
+
+def test_sampling_starts_from_the_generation_prompt(tmp_path):
+    folder = save_model(tmp_path, tokenizer(TEMPLATES["forgets"]))
+    model = common.Model(folder, common.Args(dtype="fp32"))
+    model.load()
+    with model.decoder([encode(model, case("one_turn"), training=False)], 1) as decoder:
+        logits = decoder.next_logits(None)
+    turns = case("one_turn")["messages"][:1]
+    inputs = model.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    expected = tf.AutoModelForCausalLM.from_pretrained(folder)(inputs["input_ids"]).logits[:, -1]
+    torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)

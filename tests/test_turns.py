@@ -1,0 +1,92 @@
+"""Conversations as people have them."""
+
+import json
+
+import pytest
+from chats import case, chat, encode, shown, tokens, with_loss
+
+import common
+
+CALL = {"name": "add", "arguments": {"a": 2, "b": 3}}
+CALLED = ['<call>add{"a": 2, "b": 3}</call><|end|>', "It is 5.<|end|>"]
+
+
+def with_turn(row, number, **fields):
+    turns = list(row["messages"])
+    turns[number] = turns[number] | fields
+    return row | {"messages": turns}
+
+
+def test_text_parts_are_text():
+    model = tokens("plain")
+    assert encode(model, case("text_parts")) == encode(model, case("one_turn"))
+    parts = [{"type": "text", "text": "Bl"}, {"type": "text", "text": "ue."}]
+    assert encode(model, chat("Name a colour.", parts)) == encode(model, case("one_turn"))
+
+
+@pytest.mark.parametrize("name", ["loss_false", "weight_zero"])
+def test_a_turn_marked_as_wrong_is_read_but_not_learnt(name):
+    text = shown(tokens("plain"), case(name))
+    assert "<|assistant|>6<|end|>" in text
+    assert with_loss(text) == ["5<|end|>"]
+
+
+@pytest.mark.parametrize("mark", [{"loss": False}, {"weight": 0.0}, {"weight": "0"}, {"Loss": "FALSE"}, {"train": 0}])
+def test_a_last_turn_marked_as_wrong_is_neither_answer_nor_reference(mark):
+    row = with_turn(chat("a", "b", "c", "wrong"), 3, **mark)
+    assert with_loss(shown(tokens("plain"), row)) == ["b<|end|>"]
+    assert encode(tokens("plain"), row, training=False).references == []
+
+
+def test_the_nulls_that_parquet_fills_in_change_nothing():
+    nulls = dict.fromkeys(["tool_calls", "weight", "loss", "name", "reasoning_content"])
+    row = {"messages": [turn | nulls for turn in chat("a", "b")["messages"]], "tools": None, "system": None}
+    assert encode(tokens("tools"), row) == encode(tokens("tools"), chat("a", "b"))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"content": None},
+        {"tool_calls": [CALL]},
+        {"tool_calls": json.dumps([CALL])},
+        {"tool_calls": [{"id": "c1", "type": "function", "function": CALL | {"arguments": '{"a":2,"b":3}'}}]},
+        {"tool_calls": None, "function_call": CALL},
+    ],
+)
+def test_a_call_in_any_spelling_keeps_its_numbers(fields):
+    assert (
+        with_loss(shown(tokens("tools", max_prompt_length=900), with_turn(case("tool_calls"), 1, **fields))) == CALLED
+    )
+
+
+def test_sharegpts_calls_and_tools_are_openais():
+    row = case("tool_calls")
+    said = {"human": "What is 2 + 3?", "function_call": json.dumps(CALL), "observation": "5", "gpt": "It is 5."}
+    turns = [{"from": speaker, "value": text} for speaker, text in said.items()]
+    sharegpt = {"conversations": turns, "tools": json.dumps([row["tools"][0]["function"]])}
+    model = tokens("tools", max_prompt_length=900)
+    assert shown(model, sharegpt) == shown(model, row)
+
+
+@pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "thinking"])
+def test_a_thought_under_any_name(name):
+    row = with_turn(chat("q", "a"), 1, **{name: "t"})
+    assert with_loss(shown(tokens("field"), row)) == ["<think>t</think>a<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"weight": 0.5}, "`weight` is 0.5.*write 1 or 0"),
+        ({"content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}, "'image_url'"),
+        ({"tool_calls": [{"arguments": {}}]}, "needs a `name`"),
+        ({"tool_calls": "add(2, 3)"}, "`tool_calls` is not JSON"),
+        ({"role": "narrator"}, "'narrator'"),
+        ({"role": None}, "role and content"),
+    ],
+)
+def test_a_turn_that_cannot_be_read_is_refused_by_its_cause(fields, message):
+    with pytest.raises(common.Mistake, match=message):
+        encode(tokens("tools"), with_turn(chat("a", "b"), 1, **fields))
