@@ -39,6 +39,22 @@ def test_a_tokenizer_that_ends_every_text_does_not_end_the_prompt():
     assert shown(model, chat("a", "b", "c", "d")).startswith("<s><|user|>\na\n<|assistant|>\n⟦b</s>⟧\n<|user|>")
 
 
+def test_an_end_token_that_is_also_the_unknown_token_ends_a_reply_once():
+    words = tokenizer()
+    words.unk_token = words.eos_token
+    model = tokens(words)
+    assert shown(model, chat("a", "b")).endswith("<|assistant|>\n⟦b</s>⟧")
+    assert shown(model, {"prompt": "a", "completion": "b</s>"}) == "a⟦b</s>⟧"
+
+
+def test_a_tokenizer_written_in_python_gives_no_offsets_and_the_same_marks():
+    words = tf.ByT5Tokenizer(extra_ids=0, chat_template=TEMPLATES["plain"].replace("<|end|>", "</s>"))
+    model = tokens(words)
+    assert not model.tokenizer.is_fast
+    expected = "<|user|>a</s><|assistant|>⟦é</s>⟧<|user|>c</s><|assistant|>⟦d</s>⟧"
+    assert shown(model, chat("a", "é", "c", "d")) == expected
+
+
 def test_an_answer_gets_no_word_start_mark():
     model = tokens(word_start_tokenizer())
     example = encode(model, case("answer_after_newline"))

@@ -57,7 +57,7 @@ def ends_once(model: Tokens, text: str) -> tuple[str, bool]:
 def _target(model: Tokens, text: str, finished: bool) -> list[int]:
     """An encoder-decoder's answer."""
     text, _ = ends_once(model, text)
-    ids = model.tokenizer(text_target=text, add_special_tokens=False)["input_ids"]
+    ids = model.tokenizer(text_target=text, add_special_tokens=False, verbose=False)["input_ids"]
     end = model.answer_end_ids or [model.end_of_turn]
     if ids[-1:] == end[:1]:
         ids.pop()

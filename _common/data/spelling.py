@@ -27,7 +27,7 @@ def ids_of(tokenizer: Any, text: str) -> list[int]:
     """Without start or end tokens. The backend gives the same ids sooner, unless it is set to cut or pad."""
     backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
     if backend is None or backend.truncation or backend.padding:
-        return tokenizer.encode(text, add_special_tokens=False)
+        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
     return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 

@@ -80,7 +80,8 @@ class Template:
         self._clock = _clock(args.template_date)
         added = tokenizer.added_tokens_decoder.items()
         self._markers = {index: token.content for index, token in added if token.content.strip()}
-        self._markers.pop(tokenizer.unk_token_id, None)
+        if tokenizer.unk_token_id not in end_ids:  # GPT-2 has one token for both.
+            self._markers.pop(tokenizer.unk_token_id, None)
         self.end_ids = [index for index in end_ids if index in self._markers]
         self.shows_system = _SYSTEM["content"] in self._try([_SYSTEM, _ASKED], cued=True)
         self._try_a_reply()
