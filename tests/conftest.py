@@ -8,6 +8,7 @@ import helpers
 import pytest
 import torch
 import transformers
+from bench.small_models import small_model
 
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
@@ -24,6 +25,23 @@ def tiny(tmp_path_factory):
         if key not in made:
             made[key] = str(tmp_path_factory.mktemp(family))
             helpers.save_tiny(made[key], family, seed, **options)
+        return made[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """small(model_type, ...) is the same for any architecture in transformers."""
+    made = {}
+
+    def make(model_type, **changes):
+        key = repr((model_type, changes))
+        if key not in made:
+            made[key] = str(tmp_path_factory.mktemp(model_type))
+            model = small_model(model_type, **changes)
+            model.save_pretrained(made[key])
+            helpers.word_tokenizer(end=model.config.is_encoder_decoder).save_pretrained(f"{made[key]}/tokenizer")
         return made[key]
 
     return make

@@ -179,10 +179,18 @@ def load(folder, trained=True, **flags):
     return model
 
 
+def disturbed(folder, **flags):
+    """As if trained."""
+    model = load(folder, **flags)
+    torch.manual_seed(1)
+    for weight in model.weights.values():
+        weight.data += 0.2 * torch.randn_like(weight)
+    return model
+
+
 def reference(folder, dtype=torch.float64):
     """The model in plain transformers."""
-    seq2seq = tf.AutoConfig.from_pretrained(folder).is_encoder_decoder
-    kind = tf.AutoModelForSeq2SeqLM if seq2seq else tf.AutoModelForCausalLM
+    kind = getattr(tf, tf.AutoConfig.from_pretrained(folder).architectures[0])
     return kind.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
 
 

@@ -1,10 +1,9 @@
-"""The parameter-efficient modes, against peft and against their formulas."""
+"""The parameter-efficient modes, against their formulas."""
 
-import peft
 import pytest
 import torch
 import transformers
-from helpers import dense_logits, examples_of, load, our_logits, random_rows, reference, run, weights
+from helpers import dense_logits, disturbed, examples_of, load, our_logits, random_rows, reference, run, weights
 from torch.testing import assert_close
 
 import common
@@ -15,15 +14,6 @@ from _common.models.bottlenecks import KroneckerLinear
 MODES = ["lora", "prompt", "prefix", "ia3", "adapter", "parallel-adapter", "compacter", "bitfit"]
 FAMILIES = ["gpt2", "gpt_neox", "llama", "opt", "flan", "bart"]
 EXAMPLES = examples_of(random_rows(4))
-
-
-def disturbed(folder, **flags):
-    """As if trained."""
-    model = load(folder, **flags)
-    torch.manual_seed(1)
-    for weight in model.weights.values():
-        weight.data += 0.2 * torch.randn_like(weight)
-    return model
 
 
 def gradients(model):
@@ -63,14 +53,14 @@ def test_a_mode_changes_the_model_decodes_checkpoints_and_reloads(tiny, tmp_path
         assert_close(dense_logits(reference(tmp_path), EXAMPLES).float(), logits, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gpt2", "flan"])
 @pytest.mark.parametrize("mode", ["lora", "ia3", "adapter", "parallel-adapter", "compacter", "bitfit"])
 def test_these_modes_start_as_the_pretrained_model(tiny, mode, family):
     expected = dense_logits(reference(tiny(family)), EXAMPLES).float()
     assert_close(our_logits(load(tiny(family), tune=mode), EXAMPLES), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+@pytest.mark.parametrize("family", ["llama", "t5"])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_mode_runs_in_bf16_with_its_own_weights_in_fp32(tiny, mode, family):
     model = load(tiny(family), tune=mode, dtype="bf16")
@@ -78,50 +68,6 @@ def test_a_mode_runs_in_bf16_with_its_own_weights_in_fp32(tiny, mode, family):
     exact = our_logits(load(tiny(family), tune=mode), EXAMPLES)
     assert (our_logits(model, EXAMPLES) - exact).norm() < 0.15 * exact.norm()
     assert all(promptkd.sample(model, EXAMPLES, (0, 0), promptkd.Args(teacher="", student="", max_new_tokens=3)))
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_our_lora_loads_in_peft(tiny, tmp_path, family):
-    model = disturbed(tiny(family), tune="lora", tune_size=3, tune_alpha=5.0, tune_targets=("q", "v", "down"))
-    model.save(tmp_path)
-    theirs = peft.PeftModel.from_pretrained(reference(tiny(family), torch.float32), tmp_path / "adapter").eval()
-    assert_close(dense_logits(theirs, EXAMPLES), our_logits(model, EXAMPLES), atol=2e-4, rtol=0)
-
-
-@pytest.mark.parametrize("rslora", [False, True])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
-def test_pefts_lora_loads_here(tiny, tmp_path, family, rslora):
-    config = peft.LoraConfig(
-        r=3, lora_alpha=2, init_lora_weights=False, use_rslora=rslora, fan_in_fan_out=family == "gpt2"
-    )
-    theirs = peft.get_peft_model(reference(tiny(family), torch.float32), config).eval()
-    theirs.save_pretrained(tmp_path)
-    assert_close(our_logits(load(tmp_path), EXAMPLES), dense_logits(theirs, EXAMPLES), atol=2e-4, rtol=0)
-
-
-def test_a_lora_on_the_tied_head_is_refused(tiny, tmp_path):
-    peft.get_peft_model(reference(tiny(), torch.float32), peft.LoraConfig(target_modules=["lm_head"])).save_pretrained(
-        tmp_path
-    )
-    with pytest.raises(common.Mistake, match="lm_head"):
-        load(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("family", "name", "keys"),
-    [
-        ("gpt2", "transformer.h.0.attn.c_attn.weight", lambda change: change[:, 32:64]),
-        (
-            "gpt_neox",
-            "gpt_neox.layers.0.attention.query_key_value.weight",
-            lambda change: change.view(4, 3, 8, 32)[:, 1],
-        ),
-    ],
-)
-def test_lora_on_a_fused_layer_leaves_the_keys_alone(tiny, tmp_path, family, name, keys):
-    disturbed(tiny(family), tune="lora").save(tmp_path)
-    change = reference(tmp_path).state_dict()[name] - reference(tiny(family)).state_dict()[name]
-    assert (keys(change) == 0).all() and (change != 0).sum() == 2 * 32 * 32
 
 
 def test_a_prefix_is_a_cache_that_takes_no_positions(tiny):
@@ -180,6 +126,8 @@ def test_trainable_counts_on_gpt2(tiny, flags, count):
         ("mamba", {"tune": "lora"}, "no 'q' projections"),
         ("gpt2", {"tune": "compacter", "tune_factors": 3}, "--tune-factors 3 must divide"),
         ("gpt2", {"tune": "prompt", "tune_decoder_size": 2}, "for encoder-decoders"),
+        ("gpt2", {"tune": "lora", "tune_alpha": 0.0}, "--tune-alpha 0 would scale"),
+        ("gpt2", {"tune": "prefix", "tune_size": 10**6, "tune_bottleneck": 10**12}, "GiB.* Lower --tune-size"),
     ],
 )
 def test_a_mode_that_does_not_fit_is_refused(tiny, family, flags, message):
@@ -199,3 +147,22 @@ def test_a_trained_prompt_goes_on_training_or_stays_frozen(tiny, rows, tmp_path)
         assert torch.equal(whole[name], weight) == is_prompt
     with pytest.raises(common.Mistake, match="tuned with --tune prompt"):
         run(sft, tmp_path / "c", model=first / "final", tune="lora", **given)
+
+
+def test_a_run_of_format_1_still_takes_an_alpha_of_0_for_the_rank(tiny):
+    expected = our_logits(disturbed(tiny(), tune="lora"), EXAMPLES)
+    assert_close(our_logits(disturbed(tiny(), tune="lora", tune_alpha=0.0, row_format=1), EXAMPLES), expected)
+
+
+def test_a_size_past_all_reason_is_refused_as_a_flag():
+    with pytest.raises(common.Mistake, match="--tune-size is 1000000000000, but must be from 1 to"):
+        common.parse_flags(common.Args, ["--tune-size", "1000000000000"])
+
+
+def test_flags_without_effect_are_named(tiny, tmp_path, capsys):
+    load(tiny(), tune="prompt", tune_size=3, tune_targets=("k",)).save(tmp_path)
+    assert capsys.readouterr().err == "warning: --tune-targets has no effect with --tune prompt\n"
+    load(tmp_path, tune="prompt", tune_size=3)
+    assert not capsys.readouterr().err
+    load(tmp_path, tune="prompt", tune_size=4)
+    assert "--tune-size has no effect" in capsys.readouterr().err

@@ -48,6 +48,8 @@ def save_adapter(net: Network, source: str, folder: Path) -> None:
             keys = _tuned_stacks(net.hf.get_submodule(target), target, stacks)
             target += _NESTED * keys[::-1].index(key)
             a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)  # [experts × r, in] and [out, r × experts]
+        if net.hf.config.model_type == "laguna":  # peft finds these only by the name that they have in a checkpoint.
+            target = target.replace(".shared_experts.", ".shared_expert.")
         tensors[f"{_ROOT}{target}.lora_A.weight"] = a.contiguous()
         tensors[f"{_ROOT}{target}.lora_B.weight"] = b.contiguous()
 
@@ -93,7 +95,7 @@ def merge_adapters(hf: nn.Module, name: str) -> None:
     with blame("can't read the adapter", Exception):
         tensors = load_file(Path(name, WEIGHTS))
         _check_plain(config, tensors)
-        layers = {_in_text_model(path): module for path, module in hf.named_modules()}
+        layers = {_plain_name(path): module for path, module in hf.named_modules()}
         for key in tensors:
             if key.endswith(".lora_A.weight"):
                 target = key.removeprefix(_ROOT).removesuffix(".lora_A.weight")
@@ -111,14 +113,14 @@ def _check_plain(config: Row, tensors: dict[str, Tensor]) -> None:
         raise Mistake(f"it has {odd[0]}, and we read only a plain LoRA inside the layers; merge it with peft first")
 
 
-def _in_text_model(name: str) -> str:
+def _plain_name(name: str) -> str:
     """An adapter may have been made for a model with its vision tower, or for its language model alone."""
-    return name.replace("language_model.", "")
+    return name.replace("language_model.", "").replace(".shared_experts.", ".shared_expert.")
 
 
 def _merge(layers: dict[str, nn.Module], target: str, a: Tensor, b: Tensor, config: Row) -> None:
     name = target.replace(_NESTED, "")
-    layer = layers.get(_in_text_model(name))
+    layer = layers.get(_plain_name(name))
     if layer is None:
         raise Mistake(f"its base has no layer {name}; merge it with peft first")
     key = "weight"

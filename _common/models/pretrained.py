@@ -16,6 +16,8 @@ from ..aliases import Row
 from ..args import Args
 from ..errors import Mistake, blame
 
+_UNPACKING: Row = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}
+
 
 def _auto_class(config: Any, args: Args) -> Any:
     """A checkpoint with a vision tower is read whole, so that it is saved as the class that it was."""
@@ -43,15 +45,32 @@ def sketch(config: Any, dtype: torch.dtype, args: Args) -> Any:
 def read(source: str, config: Any, dtype: torch.dtype, args: Args) -> Any:
     kind = _auto_class(config, args)
     options = _options(config, dtype, args)
+    unpacking = _UNPACKING.get(_quantization(config))
+    if unpacking:
+        options["quantization_config"] = unpacking(dequantize=True)
     with blame("can't load the weights", Exception):
         hf, report = kind.from_pretrained(source, output_loading_info=True, use_kernels=False, **options)
     if report["missing_keys"]:
         raise Mistake(f"it lacks a language model's weights, such as {min(report['missing_keys'])}")
+    for weight in hf.parameters() if unpacking else ():
+        if weight.dtype == torch.bfloat16:  # Unpacking gives this type, whatever was asked for.
+            weight.data = weight.data.to(dtype)
     try:
         hf.generation_config.validate(strict=True)
     except ValueError:  # We never use these settings, but transformers would refuse to save a model with them.
         hf.generation_config = transformers.GenerationConfig.from_model_config(hf.config)
     return hf
+
+
+def _quantization(config: Any) -> str:
+    settings = getattr(config, "quantization_config", None) or {}
+    return settings.get("quant_method", "")
+
+
+def stored_dtype(config: Any) -> torch.dtype | None:
+    if _quantization(config) in _UNPACKING:
+        return torch.bfloat16
+    return config.dtype or config.get_text_config().dtype
 
 
 def _options(config: Any, dtype: torch.dtype, args: Args) -> Row:

@@ -118,7 +118,7 @@ def build_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, tra
     net, _ = _assemble(hf, _tuning(name, model, trained), model, dtype, trained, fp32)
     if stored_tuning(name):
         load_tuning(net, name)
-    net.stored_dtype = config.dtype or config.get_text_config().dtype
+    net.stored_dtype = pretrained.stored_dtype(config)
     if net.seq2seq:
         net.start_token = pretrained.start_token(hf, model.tokenizer)
     return net
@@ -202,6 +202,8 @@ def _set_special_tokens(generation: Any, net: Network, model: Tokens) -> None:
     generation.eos_token_id = sorted(ends)
     if net.seq2seq:
         generation.decoder_start_token_id = net.start_token
+    if len(model.forced_ids) == 1:
+        generation.forced_bos_token_id = model.forced_ids[0]
 
 
 def _saved_dtype(net: Network, model: Tokens) -> torch.dtype:
