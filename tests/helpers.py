@@ -67,6 +67,12 @@ def save_tiny(folder, family, seed, tokenizer=None, spell=None, **options):
             "gemma2",
             gated | {"head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 1.0, "attn_logit_softcapping": 0.5},
         ),
+        "qwen3": ("qwen3", gated | {"head_dim": 16}),
+        "gemma3": (
+            "gemma3_text",
+            gated | {"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+        ),
+        "mixtral": ("mixtral", gated | {"num_local_experts": 4}),
         "cohere": ("cohere", gated),
         "granite": ("granite", gated | {"logits_scaling": 4.0}),
         "phi": ("phi", gated),

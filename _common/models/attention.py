@@ -45,6 +45,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Row
     return (weights.to(v.dtype) @ v).transpose(1, 2)
 
 
+FLASH_LIMITS = "it takes only 16-bit heads of 8, 16, ... 256, and no soft cap"
+
+
 def flash_takes(q: Tensor, v: Tensor, options: Row) -> bool:
     size = q.shape[-1]
     usual_heads = size == v.shape[-1] and size in range(8, 257, 8)
@@ -104,6 +107,7 @@ class PackedRows:
     def __init__(self, rows: Sequence[list[int]], share: bool, use_flash: bool) -> None:
         self.lengths = [len(row) for row in rows]
         self._use_flash = use_flash
+        self.flash_served = False  # any layer so far
         ids = np.fromiter(chain(*rows), np.int64)
         positions = np.concatenate([np.arange(length) for length in self.lengths])
         indices = np.array(_shared_indices(rows)) if share else np.arange(len(ids))
@@ -131,6 +135,7 @@ class PackedRows:
 
     def _attend_within_rows(self, q: Tensor, k: Tensor, v: Tensor, options: Row) -> Tensor:
         if self._use_flash and flash_takes(q, v, options):
+            self.flash_served = True
             q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
             longest = max(self.lengths)
             return flash(q, k, v, (self.starts, self.starts), (longest, longest), options)[None]

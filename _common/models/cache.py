@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..aliases import Row
 from ..ranks import device, to_device
-from .attention import PackedRows, attention, flash, flash_takes
+from .attention import FLASH_LIMITS, PackedRows, attention, flash, flash_takes
 from .head import Head
 from .network import Network
 
@@ -104,7 +104,7 @@ class _Step:
     def _attend_to_filled(self, q: Tensor, keys: Tensor, values: Tensor, options: Row) -> Tensor:
         """The kernel takes each row's length from the device, and reads no slot beyond it."""
         if not flash_takes(q, values, options):
-            raise NotImplementedError("it takes no soft cap, and only heads of 8, 16, ... 256")
+            raise NotImplementedError(FLASH_LIMITS)
         starts, used = self._extents
         longest = (1, self._cache.positions)
         out = flash(q.squeeze(2), keys.flatten(0, 1), values.flatten(0, 1), starts, longest, options, used)

@@ -14,7 +14,7 @@ from ..data.batches import Batch
 from ..data.examples import Example
 from ..errors import Mistake, is_out_of_memory
 from ..ranks import device, say, to_device
-from .attention import PackedRows
+from .attention import FLASH_LIMITS, PackedRows
 from .cache import Cache
 from .chunks import leaves
 from .decoding import Decoder, OwnCacheDecoder, SlotDecoder
@@ -97,6 +97,7 @@ def choose_paths(net: Network, name: str) -> Paths:
         gradient = _gradient(net, partial(_logits, net, paths))
         _compare(gradient, own_gradient(), net.dtype, "gradients", slack=5)
         if paths.flash:
+            _check_flash_serves(net)
             _check_flash_window(net.dtype)
 
     padded = Paths(head=_works(name, "a chunked output head", partial(_check_head, net, expected)))
@@ -159,6 +160,15 @@ def _gradient(net: Network, logits: Callable[[], Tensor]) -> Tensor:
         likelihood = logits().log_softmax(-1).gather(1, Batch(_PROBES).labels[:, None])
     (gradient,) = torch.autograd.grad(likelihood.sum() / 64, nudges)  # Small enough not to overflow in fp16.
     return gradient.view(1, -1)
+
+
+def _check_flash_serves(net: Network) -> None:
+    """A layer that the kernel doesn't take attends a row at a time, which gives the same logits."""
+    batch = Batch(_PROBES)
+    net(batch)
+    ((layout, _),) = batch.derived.values()
+    if not layout.flash_served:
+        raise NotImplementedError(FLASH_LIMITS)
 
 
 def _check_flash_window(dtype: torch.dtype) -> None:

@@ -1,9 +1,10 @@
 """Decoding on a GPU, where launching a step's kernels takes longer than running them: record once, then replay."""
 
+import gc
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -35,10 +36,32 @@ def _recording_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    """Like torch.cuda.graph, which always empties the allocator's cache, so that training must ask the driver again."""
+    free, total = torch.cuda.mem_get_info()
+    if free < 0.1 * total:  # A capture can use neither that cache nor what earlier graphs have left.
+        torch.cuda.empty_cache()
+    stream = _recording_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), ExitStack() as undo:
+        if gc.isenabled():  # Collecting an old graph would spoil the capture.
+            gc.disable()
+            undo.callback(gc.enable)
+        # Graphs of one stream would share cuBLAS's scratch memory, which is freed with the first of them to go.
+        torch._C._cuda_clearCublasWorkspaces()
+        undo.callback(torch._C._cuda_clearCublasWorkspaces)
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        undo.callback(graph.capture_end)
+        yield
+    torch.cuda.current_stream().wait_stream(stream)
+
+
 class _Recording:
     """A function of some rows, as CUDA graphs for 8, 16, 32, ... rows. Spare rows hold what earlier calls left."""
 
     def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], most_rows: int) -> None:
+        self._function = function  # A graph doesn't keep alive the tensors that it reads.
         self._inputs = [given.new_zeros(most_rows, *given.shape[1:]) for given in inputs]
         self._fill(inputs)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
@@ -51,17 +74,9 @@ class _Recording:
         # A recording that fails can break torch's generator and allocator, so find out first whether it would.
         with _no_waiting():
             run()
-        # torch.cuda.graph would empty the allocator's cache, which training must then ask of the driver again.
         graph = torch.cuda.CUDAGraph()
-        stream = _recording_stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                self._graphs[rows] = graph, run()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
+        with _capturing(graph, self._pool):
+            self._graphs[rows] = graph, run()
 
     def _fill(self, inputs: Sequence[Tensor]) -> None:
         for fixed, given in zip(self._inputs, inputs, strict=True):

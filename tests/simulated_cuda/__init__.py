@@ -28,7 +28,7 @@ import sys
 from collections import Counter
 
 # What the host has asked of the device since `counts.clear()`: launches (outside graphs), recorded_launches, waits,
-# captures, failed_captures, replays, flash_forward, flash_backward, collectives and empty_cache.
+# captures, failed_captures, replays, flash_forward, flash_backward, flash_keys (read), collectives and empty_cache.
 counts = Counter()
 
 

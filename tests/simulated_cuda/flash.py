@@ -7,6 +7,8 @@ import itertools
 
 import torch
 
+from . import counts
+
 _LIBRARY = torch.library.Library("aten", "IMPL")
 
 
@@ -91,6 +93,7 @@ def _forward(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal, retur
     log_sums = torch.full(q.shape[:-1], torch.nan)
     for queries, keys in zip(q_rows, k_rows, strict=True):
         row_q, row_k, row_v = (_by_head(x, q.shape[-2]) for x in (q[queries], k[keys], v[keys]))
+        counts["flash_keys"] += row_k.shape[1]
         scores = _scores(row_q, row_k, causal, options)
         log_sum = scores.logsumexp(2)
         log_sum[log_sum == -torch.inf] = torch.inf  # A query that sees no key gives zeros.

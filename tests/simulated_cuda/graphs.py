@@ -11,10 +11,20 @@ from .tensors import as_cpu, map_tensors, tensors_in
 capturing = None  # the graph that is being captured
 _handles = itertools.count(1)
 _pools = {}  # a pool's handle -> weak references to its graphs, oldest first
+_workspaces = {}  # a stream -> the pool that holds cuBLAS's scratch memory for it
+_PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm"}
 
 
 def graph_pool_handle():
     return (0, next(_handles))
+
+
+def clear_workspaces():
+    _workspaces.clear()
+
+
+def _graphs_of(pool):
+    return [graph() for graph in _pools[pool] if graph() is not None]
 
 
 def refuse_in_capture(cause):
@@ -40,7 +50,12 @@ class CUDAGraph:
     def __init__(self, keep_graph=False):
         self.reset()
 
+    def __del__(self):
+        if capturing and self._captured:
+            capturing.failed = True
+
     def reset(self):
+        self._workspace = None
         self.failed = self._captured = False
         self._kernels = []
         self._outputs = []  # of every kernel
@@ -55,7 +70,7 @@ class CUDAGraph:
         if capturing or self._captured:
             raise RuntimeError("a capture is under way, or this CUDAGraph instance already owns a captured graph")
         self._pool = pool or graph_pool_handle()
-        if self._pool in _pools and not self._sharing():
+        if self._pool in _pools and not _graphs_of(self._pool):
             raise RuntimeError("use_count > 0 INTERNAL ASSERT FAILED: this pool went with the last of its graphs")
         _pools.setdefault(self._pool, []).append(weakref.ref(self))
         counts["captures"] += 1
@@ -72,6 +87,8 @@ class CUDAGraph:
                 self._inputs[storage.data_ptr()] = weakref.ref(storage)
             return _at_same_address(tensor)
 
+        if op.name() in _PRODUCTS:
+            self._workspace = _workspaces.setdefault(torch.cuda.current_stream(), self._pool)
         written = _written(op, args, kwargs)
         self._overwritten += [(torch.ops.aten.alias(tensor), tensor.clone()) for tensor in written]
         frozen_args = map_tensors(freeze, args)
@@ -106,21 +123,20 @@ class CUDAGraph:
         for address, storage in self._inputs.items():
             if storage() is None or storage().data_ptr() != address:
                 raise RuntimeError("the graph reads memory that has been freed, which a real GPU would not report")
+        if self._workspace and not _graphs_of(self._workspace):
+            raise RuntimeError("CUDA error: an illegal memory access (cuBLAS's scratch memory went with another graph)")
         counts["replays"] += 1
         with as_cpu([]):
             for call, args, kwargs, outputs in self._kernels:
                 for output, value in zip(outputs, tensors_in(call(*args, **kwargs)), strict=False):
                     output.copy_(value)
             # A later graph of the same pool may have been given this one's scratch memory for its outputs.
-            sharing = self._sharing()
+            sharing = _graphs_of(self._pool)
             for later in sharing[sharing.index(self) + 1 :]:
                 later._spoil_outputs()
 
     def pool(self):
         return self._pool
-
-    def _sharing(self):
-        return [graph() for graph in _pools[self._pool] if graph() is not None]
 
     def _spoil_outputs(self):
         for output in self._outputs:

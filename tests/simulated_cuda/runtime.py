@@ -8,7 +8,14 @@ from torch._subclasses import fake_tensor
 
 from . import counts, graphs, host, memory, shim
 
-_PROPERTIES = SimpleNamespace(name="simulated GPU", major=9, minor=0, total_memory=memory.TOTAL)
+_PROPERTIES = SimpleNamespace(
+    name="simulated GPU",
+    major=9,
+    minor=0,
+    total_memory=memory.TOTAL,
+    memory_clock_rate=2_619_000,  # transformers chooses its way to run experts by these two.
+    memory_bus_width=5120,
+)
 
 
 def _nothing(*args, **kwargs):
@@ -125,4 +132,5 @@ def install():
     torch.Tensor.record_stream = _nothing
     torch.Tensor.pin_memory = lambda tensor: tensor.clone()
     torch._C._host_emptyCache = _nothing
+    torch._C._cuda_clearCublasWorkspaces = graphs.clear_workspaces
     fake_tensor.init_gpu_context = _nothing  # DTensor works out shapes with fake tensors.
