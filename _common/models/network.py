@@ -52,6 +52,10 @@ def pad(rows: Sequence[list[int]], left: bool = False) -> tuple[Tensor, Tensor]:
     return to_device(ids), to_device(mask)
 
 
+def _no_warning(*_: Any) -> None:
+    """transformers looks for the pad token among the ids, which makes the host wait for the GPU."""
+
+
 class Network(nn.Module):
     """A transformers model and its tuning, cut in two before the output head. This is what DDP and FSDP wrap."""
 
@@ -71,6 +75,9 @@ class Network(nn.Module):
         config = hf.config.get_text_config()
         self.has_router = hasattr(config, "output_router_logits") and not self.seq2seq
         self.balances = self.has_router and bool(config.output_router_logits)
+        for module in hf.modules():
+            if isinstance(module, transformers.PreTrainedModel):
+                vars(module)["warn_if_padding_and_no_attention_mask"] = _no_warning
 
     def take(self, paths: Paths) -> None:
         if paths.packed != self.paths.packed:

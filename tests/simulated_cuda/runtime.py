@@ -1,5 +1,6 @@
 """What `torch.cuda` would ask of the driver."""
 
+import os
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -133,4 +134,8 @@ def install():
     torch.Tensor.pin_memory = lambda tensor: tensor.clone()
     torch._C._host_emptyCache = _nothing
     torch._C._cuda_clearCublasWorkspaces = graphs.clear_workspaces
+    # A CUDA build of torch would ask the driver which of its attention kernels fit.
+    os.environ["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
     fake_tensor.init_gpu_context = _nothing  # DTensor works out shapes with fake tensors.

@@ -1,0 +1,173 @@
+"""Each model takes the fast paths, and a fault in one of them is caught and named."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from devices import EVERY_PATH, FASTEST_WAY
+from helpers import examples_of, load, random_rows
+
+import common
+from _common.models import attention, cache, fast_paths, graphs
+from _common.models.decoding import OwnCacheDecoder, SlotDecoder
+from _common.models.fast_paths import Decoding
+from _common.models.network import Paths
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [("llama", "auto"), ("gpt2", "fp16"), ("qwen3", "fp16"), ("gemma3", "bf16"), ("mixtral", "bf16")],
+)
+def test_a_model_takes_every_fast_path(tiny, family, dtype, capsys):
+    model = load(tiny(family), dtype=dtype)
+    assert "runs without" not in capsys.readouterr().out
+    assert (model._net.paths, model._supply.way) == (EVERY_PATH, FASTEST_WAY)
+    assert all(weight.is_cuda for weight in model.weights.values())
+    assert model.dtype == (torch.float16 if dtype == "fp16" else torch.bfloat16)
+
+
+def test_an_encoder_decoder_takes_the_paths_that_it_has(tiny, capsys):
+    model = load(tiny("t5"), dtype="bf16")
+    assert "runs without" not in capsys.readouterr().out
+    assert (model._net.paths, model._supply.way) == (Paths(head=True), Decoding(OwnCacheDecoder))
+
+
+def test_a_soft_cap_is_named_as_the_reason_for_doing_without_flash(tiny, capsys):
+    model = load(tiny("gemma2"), dtype="bf16")
+    assert f"runs without flash attention ({attention.FLASH_LIMITS})" in capsys.readouterr().out
+    assert not model._net.paths.flash
+    assert model._supply.way == Decoding(graphs.GraphDecoder)
+
+
+def test_cudnn_is_kept_out_of_attention(tiny):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    load(tiny("t5"), trained=False, dtype="bf16")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "named"),
+    [
+        ("llama", {}),
+        ("mamba", {}),
+        ("llama", {"attn_implementation": "kernels-community/flash-attn2"}),
+        ("mixtral", {"experts_implementation": "sonicmoe"}),
+    ],
+)
+def test_training_asks_the_hub_for_no_kernel(tiny, family, named, monkeypatch):
+    asked = []
+    monkeypatch.setattr("huggingface_hub.HfApi.__init__", lambda *_, **__: asked.append("the Hub"))
+    config = Path(tiny(family, seed=7 + len(named)), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | named))
+    model = load(config.parent, dtype="bf16")
+    for dropout in (True, False):  # transformers would swap kernels in whenever the mode changes.
+        model(common.Batch(examples_of(random_rows(2))), dropout=dropout).hidden.sum().backward()
+    assert not asked
+
+
+def test_a_step_that_waits_is_never_captured(tiny, calls, capsys):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+    model = load(tiny("llama", rope_parameters=rope), dtype="bf16")
+    assert "runs without a CUDA graph (RuntimeError: called a synchronizing" in capsys.readouterr().out
+    assert model._supply.way == Decoding(SlotDecoder, flash=True)
+    assert calls["capture_begin"] == 0
+    assert torch.cuda.get_sync_debug_mode() == 0
+
+
+@slow
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (fast_paths.Head, "adjust"),
+        (attention.PackedRows, "attend"),
+        (attention, "flash"),
+        (cache.Cache, "keep"),
+        (cache, "flash"),
+        (graphs._Recording, "__call__"),
+    ],
+    ids=["head", "packing", "flash", "cache", "flash in decoding", "graph"],
+)
+def test_running_out_of_memory_is_not_taken_for_a_path_that_does_not_fit(tiny, owner, name, monkeypatch, capsys):
+    def exhaust(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(owner, name, exhaust)
+    with pytest.raises(torch.OutOfMemoryError):
+        load(tiny(), dtype="bf16")
+    assert "runs without" not in capsys.readouterr().out
+
+
+# --- Planted faults ---
+
+
+def read_on_the_host(monkeypatch):
+    step = cache.Cache.step
+    monkeypatch.setattr(cache.Cache, "step", lambda self, *a, **k: (int(self.filled[0]), step(self, *a, **k))[1])
+
+
+def rebind_the_positions(monkeypatch):
+    def step(self, tokens):
+        logits = self._logits_after(tokens)
+        self._cache.filled = self._cache.filled + 1
+        return logits
+
+    monkeypatch.setattr(SlotDecoder, "_step", step)
+
+
+def rebind_the_tokens(monkeypatch):
+    def fill(self, inputs):
+        self._kept = getattr(self, "_kept", self._inputs)  # So the graph reads stale memory, not freed memory.
+        self._inputs = [given.clone() for given in inputs] if hasattr(self, "_graphs") else self._inputs
+
+    monkeypatch.setattr(graphs._Recording, "_fill", fill)
+
+
+def leave_a_range_on_the_cpu(monkeypatch):
+    def ages(self):
+        age = self.position.view(-1, 1, 1, 1) - torch.arange(self._length)
+        return age, age >= 0
+
+    monkeypatch.setattr(cache._Step, "_ages", property(ages))
+
+
+def give_int64_offsets(monkeypatch):
+    flash = attention.flash
+    monkeypatch.setattr(attention, "flash", lambda q, k, v, s, *rest: flash(q, k, v, [x.long() for x in s], *rest))
+
+
+def lose_the_gradient_of_the_values(monkeypatch):
+    flash = attention.flash
+    monkeypatch.setattr(attention, "flash", lambda q, k, v, *rest: flash(q, k, v.detach(), *rest))
+
+
+def ignore_the_window(monkeypatch):
+    flash = attention.flash
+    monkeypatch.setattr(attention, "flash", lambda *args: flash(*args[:5], args[5] | {"sliding_window": None}))
+
+
+@slow
+@pytest.mark.simulated  # On a GPU, reading freed memory may end the process.
+@pytest.mark.parametrize(
+    ("plant", "path", "reason"),
+    [
+        (read_on_the_host, "a CUDA graph", "called a synchronizing CUDA operation"),
+        (rebind_the_positions, "a CUDA graph", "the graph reads memory that has been freed"),
+        (rebind_the_tokens, "a CUDA graph", "its logits differ"),
+        (leave_a_range_on_the_cpu, "a cache of fixed size", "Expected all tensors to be on the same device"),
+        (give_int64_offsets, "flash attention", "must have dtype int32"),
+        (lose_the_gradient_of_the_values, "flash attention", "its gradients differ"),
+        (ignore_the_window, "flash attention", "its windows differ"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_fault_is_caught_and_named(tiny, plant, path, reason, monkeypatch, calls, capsys):
+    plant(monkeypatch)
+    model = load(tiny("llama"), dtype="bf16")
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "runs without" in line]
+    assert f"runs without {path} (" in line and reason in line
+    assert (model._net.paths, model._supply.way) != (EVERY_PATH, FASTEST_WAY)
+    assert calls["capture_end failed"] == 0

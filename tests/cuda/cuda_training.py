@@ -1,0 +1,121 @@
+"""Forward and backward passes on the device, against the model's own in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from devices import error
+from helpers import dense_logits, examples_of, labels_of, load, random_rows, reference
+
+import common
+from _common.models import head
+from _common.models.attention import PackedRows
+
+EXAMPLES = examples_of(random_rows(6))
+LAYERS = 2
+
+
+def cross_entropy(logits, labels):
+    return {"loss": F.cross_entropy(logits, labels, reduction="none")}
+
+
+def gradient_errors(model, exact):
+    """Of each matrix. Some biases have no gradient but rounding."""
+    matrices = {key: weight for key, weight in exact.named_parameters() if weight.ndim > 1}
+    return [error(model.weights[f"hf.{key}"].grad, weight.grad) for key, weight in matrices.items()]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("qwen3", {}), ("gemma3", {}), ("gpt2", {"vocab_size": 131})],
+    ids=["groups", "window", "odd"],
+)
+def test_the_loss_and_its_gradients_are_the_models_own(tiny, family, options, calls):
+    folder = tiny(family, **options)
+    model, exact = load(folder, dtype="fp16"), reference(folder)
+    batch = common.Batch(EXAMPLES)
+    calls.clear()
+    loss = common.chunked(cross_entropy, model(batch), batch.labels)["loss"]
+    loss.backward()
+    assert (calls["flash"], calls["scaled_dot_product_attention"]) == (LAYERS, 0)
+
+    expected = F.cross_entropy(dense_logits(exact, EXAMPLES), labels_of(EXAMPLES), reduction="sum")
+    expected.backward()
+    assert error(loss, expected) < 1e-3
+    assert max(gradient_errors(model, exact)) < 0.02
+
+
+def test_an_odd_vocabulary_is_multiplied_in_an_aligned_piece_and_a_small_one(tiny, monkeypatch):
+    model = load(tiny(vocab_size=131), trained=False, dtype="bf16")
+    widths, linear = [], head.linear
+    monkeypatch.setattr(head, "linear", lambda x, weight, bias: widths.append(len(weight)) or linear(x, weight, bias))
+    batch = common.Batch(EXAMPLES)
+    common.chunked(cross_entropy, model(batch), batch.labels)
+    assert widths == [128, 3]
+
+
+def test_dropout_with_grouped_heads_and_a_window_is_one_call_a_layer(tiny, calls):
+    model = load(tiny("gemma3"), dtype="bf16", dropout=0.3)
+    batch = common.Batch(EXAMPLES)
+    calls.clear()
+    first, second = (model(batch, dropout=True).hidden for _ in range(2))
+    assert (calls["flash"], calls["scaled_dot_product_attention"]) == (2 * LAYERS, 0)
+    assert not torch.equal(first, second)  # Its only dropout is in attention.
+
+
+def test_flash_drops_its_share_of_the_weights_and_the_same_ones_on_the_way_back():
+    lengths, window, rate = [32, 20, 9], 12, 0.25
+    layout = PackedRows([[0] * length for length in lengths], share=False, use_flash=True)
+    position = layout.positions[0].cpu()
+    q = torch.zeros(1, 4, len(position), 32, dtype=torch.float16, device=common.device())
+    v = F.one_hot(position, 32).to(q).repeat(1, 2, 1, 1).requires_grad_()  # So the result shows the weights.
+    torch.manual_seed(0)
+    out = layout.attend(None, q, q[:, :2], v, {"dropout": rate, "sliding_window": window})
+    out.sum().backward()
+
+    weights = out[0].detach().cpu().double()  # [query, head, key's position]
+    age = position[:, None, None] - torch.arange(32)
+    visible = ((age >= 0) & (age < window)).expand_as(weights)
+    kept = weights > 0
+    assert not kept[~visible].any()
+    assert kept[visible].double().mean().item() == pytest.approx(1 - rate, abs=0.04)
+    assert error(weights, kept / visible.sum(2, keepdim=True) / (1 - rate)) < 1e-3
+    received = torch.cat([row.sum(0)[:, : len(row)] for row in weights.split(lengths)], 1)  # [head, key]
+    assert error(v.grad[0, :, :, 0], received.view(2, 2, -1).sum(1)) < 1e-2
+
+
+@pytest.mark.parametrize("through", [common.chunked, common.per_position])
+def test_in_fp16_the_loss_scale_saves_a_tiny_gradient_of_the_logits(tiny, through):
+    model, exact = load(tiny("llama"), dtype="fp16"), reference(tiny("llama"))
+    batch = common.Batch(EXAMPLES)
+
+    def faint(logits, labels):
+        return {"loss": 2**-26 * cross_entropy(logits, labels)["loss"]}  # fp16 has nothing under 2 ** -24.
+
+    (2**26 * through(faint, model(batch), batch.labels)["loss"].sum()).backward()
+    F.cross_entropy(dense_logits(exact, EXAMPLES), labels_of(EXAMPLES), reduction="sum").backward()
+    assert max(gradient_errors(model, exact)) < 0.02
+
+
+def test_a_frozen_model_gives_a_soft_prompt_its_gradient(tiny):
+    model = load(tiny("llama"), trained=False, dtype="fp16")
+    prefix = model.embed([4, 5]).float().requires_grad_()
+    exact_prefix = prefix.detach().cpu().double().requires_grad_()
+    found = model.head(model(common.Batch(EXAMPLES), prefix=prefix).hidden)
+    expected = dense_logits(reference(tiny("llama")), EXAMPLES, exact_prefix)
+    found.square().mean().backward()
+    expected.square().mean().backward()
+    assert not model._net.autocasts
+    assert error(found, expected) < 0.01
+    assert error(prefix.grad, exact_prefix.grad) < 0.02
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_pass_never_makes_the_host_wait(tiny, family):
+    model = load(tiny(family), dtype="bf16")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batch = common.Batch(EXAMPLES)
+        common.chunked(cross_entropy, model(batch, dropout=True), batch.labels)["loss"].backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(weight.grad is not None for weight in model.weights.values())

@@ -1,0 +1,26 @@
+"""What the CUDA tests share."""
+
+import sys
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from _common.models.fast_paths import Decoding
+from _common.models.graphs import GraphDecoder
+from _common.models.network import Paths
+
+SIMULATED = "simulated_cuda.on_import" in sys.modules
+EVERY_PATH = Paths(head=True, packed=True, flash=True)
+FASTEST_WAY = Decoding(GraphDecoder, flash=True)
+
+
+@contextmanager
+def on_cpu():
+    with mock.patch.object(torch.cuda, "is_available", lambda: False):
+        yield
+
+
+def error(found, expected):
+    """Relative to the whole of `expected`."""
+    return ((found.cpu().double() - expected).norm() / expected.norm()).item()
