@@ -17,7 +17,7 @@ set -euo pipefail
 
 nodes=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
 # torchrun passes on only the signals that it is told to, and by default kills the ranks 30 seconds later.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=570
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=570  # torch 2.11 ignores this: there, a save must fit in the 30 seconds.
 srun torchrun --nnodes "$SLURM_NNODES" --nproc_per_node gpu \
     --rdzv-backend c10d --rdzv-endpoint "${nodes[0]}:29500" --rdzv-id "$SLURM_JOB_ID" \
     --signals-to-handle SIGTERM,SIGINT,SIGUSR1 \

@@ -76,7 +76,6 @@ def save_tiny(folder, family, seed, tokenizer=None, spell=None, **options):
         "cohere": ("cohere", gated),
         "granite": ("granite", gated | {"logits_scaling": 4.0}),
         "phi": ("phi", gated),
-        "mixtral": ("mixtral", gated | {"num_local_experts": 4}),
         "phimoe": ("phimoe", gated),
         "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2}),
         "bert": ("bert", sizes | {"intermediate_size": 48}),

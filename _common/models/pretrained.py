@@ -118,7 +118,6 @@ def dropouts(net: nn.Module) -> list[tuple[nn.Module, str]]:
 
 def adjust(hf: Any, dropout: float | None) -> None:
     """Change the modules and not the config, so that a saved model keeps its own settings."""
-    hf.warn_if_padding_and_no_attention_mask = _no_warning
     if dropout is not None:
         for module, key in dropouts(hf):
             setattr(module, key, dropout)
@@ -128,7 +127,3 @@ def adjust(hf: Any, dropout: float | None) -> None:
                 setattr(module, key, nn.GELU("tanh"))  # the same function, in one kernel
             elif key == "layerdrop":
                 setattr(module, key, 0.0)  # Ranks that skip different layers would wait for each other forever.
-
-
-def _no_warning(*_: Any) -> None:
-    """transformers looks for the pad token among the ids, which makes the host wait for the GPU."""

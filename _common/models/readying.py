@@ -1,6 +1,7 @@
 """What happens to a network between its reading and its first step."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -78,6 +79,8 @@ def receive_blocks(net: Network) -> Iterator[nn.Module]:
 
 
 def fsdp_options(dtype: torch.dtype, cpu_offload: bool) -> Row:
+    # T5's layers hand on a view of their position bias, which nothing changes in place.
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP\w*T5Block\) returned a view")
     options: Row = {"mesh": dist.device_mesh.init_device_mesh(device().type, (world_size(),))}
     if cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=torch.cuda.is_available())

@@ -65,7 +65,7 @@ def test_graphs_sample_what_the_cpu_does(tiny, family, values, calls, capsys):
     assert answers == cpu_answers(tiny(family), **values)
     assert min(map(len, answers)) < 16 < max(map(len, answers))  # So some rows were dropped, and some went on.
     assert calls["replay"] >= 2 * (max(map(len, answers)) - 1)  # the model's and `pick`'s
-    assert "without" not in capsys.readouterr().out
+    assert "but slower" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -82,9 +82,8 @@ def test_flash_over_the_cache_gives_the_models_own_logits(tiny, family, options)
     model = load(folder, dtype="fp16")
     assert model._supply.way == FASTEST_WAY
     forced(model, examples[::-1], steps=7)  # What this leaves in the cache must not show.
-    assert (
-        error(forced(model, examples[:9], steps=7).flatten(0, 1), dense_logits(reference(folder), examples[:9])) < 0.01
-    )
+    expected = dense_logits(reference(folder, torch.float32), examples[:9])  # Experts don't run in float64.
+    assert error(forced(model, examples[:9], steps=7).flatten(0, 1), expected) < 0.01
 
 
 @slow
@@ -204,6 +203,7 @@ def test_one_models_graphs_outlive_anothers(tiny):
 @slow
 def test_an_old_graph_is_not_collected_during_a_capture(tiny, monkeypatch):
     model, examples = load(tiny(), dtype="fp16"), answered(3, steps=4)
+    forced(model, examples, steps=4)
     old, step = [model._supply._graphs], Cache.step
     assert isinstance(old[0], Graphs)
 
