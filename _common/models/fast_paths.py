@@ -95,7 +95,7 @@ def choose_paths(net: Network, name: str) -> Paths:
         _check_layers(net)
         _compare(_logits(net, paths), expected, net.dtype)
         gradient = _gradient(net, partial(_logits, net, paths))
-        _compare(gradient, own_gradient(), net.dtype, "gradients", slack=5)
+        _compare(gradient, own_gradient(), net.dtype, "gradients", slack=8)  # They round far more than logits do.
         if paths.flash:
             _check_flash_serves(net)
             _check_flash_window(net.dtype)

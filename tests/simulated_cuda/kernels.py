@@ -123,7 +123,15 @@ def _layer_norm(op, x, shape, weight, *args):
     return op(x, shape, weight, *args)
 
 
+def _product(op, *args, **kwargs):
+    """A GPU adds up 16-bit products in float32. So does this, which on many CPUs is also ten times as fast."""
+    if "out" in kwargs or {getattr(x, "dtype", None) for x in args} not in ({torch.bfloat16}, {torch.float16}):
+        return op(*args, **kwargs)
+    return op(*(x.float() for x in args), **kwargs).to(args[0].dtype)
+
+
 _STAND_INS = {
+    **dict.fromkeys(("mm", "addmm", "bmm"), _product),
     "_softmax": _softmax,
     "_log_softmax": _softmax,
     "_softmax_backward_data": _softmax_backward,
