@@ -143,7 +143,10 @@ def test_a_recipe_reaches_its_table_after_an_interruption(recipe, tiny, tmp_path
     status, table = follow(recipe, env, tmp_path)
     assert status == 0 and row_names(table) == names and column in "".join(table)
     assert steps[3] == steps[4] and len(steps) == len(set(steps)) + 1  # Only the lost step was taken twice.
-    assert all(metrics(run, "step") == [1, 2] for run in Path(env["OUT"]).glob("[!.]*"))
+    for run in Path(env["OUT"]).glob("[!.]*"):
+        assert metrics(run, "step") == [1, 2]
+        flags = json.loads((run / "config.json").read_text())["flags"]
+        assert flags["paper_scoring"] == (recipe in (promptkd, tuning, reft))
 
 
 @pytest.mark.slow

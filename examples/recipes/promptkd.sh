@@ -17,8 +17,9 @@ for set in dolly self-inst Vicuna sinst/11_ uinst/11_; do
     head -n 10000 "$DATA/$set/valid.jsonl" > "$rows/test/${set%/*}.jsonl"
 done
 
+# exact_match is the published one, which deletes all punctuation.
 all=(--train "$rows/train.jsonl" --dev "$rows/validation.jsonl" --test "$rows/test"
-    --max-prompt-length 256 --max-new-tokens 256 --temperature 1 --eval-seeds 10 20 30 40 50)
+    --max-prompt-length 256 --max-new-tokens 256 --temperature 1 --eval-seeds 10 20 30 40 50 --paper-scoring)
 supervised=("${all[@]}" --batch-size 32 --schedule cosine --lr 5e-4 --epochs 20)
 on_policy=("${all[@]}" --batch-size 256 --schedule constant --warmup 100 --lr 5e-5 --epochs 20
     --teacher "$OUT/teacher/best" --student "$OUT/warm-up/final")
