@@ -43,6 +43,14 @@ def test_an_unread_field_is_named_once_for_all_rows_and_splits(tiny, tmp_path, c
     assert err.count("'rationale'") == 1 and "rationale" not in out
 
 
+def test_the_encoders_own_counts_reach_the_warnings(tiny, tmp_path, capsys):
+    rows = [{"prompt": "p", "output": "o" * 9, "rejected": "r"}, {"prompt": "p" * 9, "output": "o" * 9}]
+    load_data(tiny, tmp_path, train=(write_rows(tmp_path / "a.jsonl", rows),), max_prompt_length=5, max_new_tokens=4)
+    err = capsys.readouterr().err
+    assert "20% of its answer tokens, 4 of 20; 10 are lost to --max-prompt-length; 6 are lost to --max-new" in err
+    assert err.count("'rejected'") == 1
+
+
 def test_check_gives_lengths_before_cutting_and_budgets_that_keep_99_percent(tiny, tmp_path, capsys):
     flags = {"train": (write_rows(tmp_path / "a.jsonl", lengthening_rows(100)),), "eval_every": 0}
     load_data(tiny, tmp_path, check=True, max_prompt_length=10, max_new_tokens=15, **flags)

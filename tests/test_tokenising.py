@@ -29,6 +29,7 @@ def test_workers_give_what_the_encoder_does_row_by_row(tiny, tmp_path, three_cor
     args = common.Args(**flags)
     encode = common.Encoder(common.Model(tiny(spell={}), args), args)
     expected = [replace(one, index=index) for index, row in enumerate(rows) for one in encode(row, True, Counter())]
+    assert (train[6].index, train[6].columns) == (7, {"mine": ["7"]})
     assert [replace(example, place=0) for example in examples(train)] == expected
     assert common.load_split("train", args.train, encode.__call__, args, tmp_path).digest == train.digest
 
@@ -70,6 +71,8 @@ def test_columns_of_types_that_json_lacks_come_through(tiny, tmp_path):
     [
         ({"prompt": [9, 2]}, [2]),
         ({"learned": [1]}, [2]),
+        ({"cue": [9]}, [2]),
+        ({"prompt": [1], "cue": [2]}, [2]),
         ({"answer": [9]}, [1, 2]),
         ({"references": ["s"]}, [1, 2]),
         ({"row": {"weights": 2.0}}, [1, 2]),

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass, replace
-from itertools import groupby
 from typing import Any
 
 import datasets
@@ -17,9 +16,9 @@ from ..args import DataArgs
 from ..errors import Mistake
 from ..ranks import say, warn
 from .encoding import Encode
-from .examples import Example
+from .examples import marked_text
 from .files import all_files
-from .tokenising import Summary, encode_row, limited_rows, prompt_of, read_example
+from .tokenising import Summary, encode_row, limited_rows, prompt_of, read_example, tokenizer_of
 
 _ANSWER_TOKENS = "answer tokens"
 _LOST_TO = "answer tokens lost to "
@@ -81,7 +80,8 @@ def say_lengths(name: str, sources: Sequence[str], encode: Any, args: DataArgs) 
     measured = []
     for where, row in sample:
         for example in encode_row(uncut, where, row, name == "train", Counter()):
-            measured.append((len(example.prompt), len(example.answer), "text" in example.row))
+            prompt = len(example.prompt) + len(example.cue)
+            measured.append((prompt, len(example.answer), "text" in example.row))
     if not measured:
         return
     prompts, answers, plain = np.array(measured).T
@@ -135,7 +135,7 @@ def say_examples(name: str, table: datasets.Dataset, encode: Any, count: int) ->
     """The tokens in a split, and up to `count` of its examples: the longest, the first and the middle one."""
     lengths = table.data.column("tokens").to_numpy()
     say(f"{name} has {lengths.sum():,} tokens in {len(lengths):,} examples, prompts included")
-    tokenizer = getattr(getattr(encode, "model", None), "tokenizer", None)
+    tokenizer = tokenizer_of(encode)
     if tokenizer is None:
         return
     chosen = {int(lengths.argmax()): "the longest"}
@@ -145,16 +145,6 @@ def say_examples(name: str, table: datasets.Dataset, encode: Any, count: int) ->
         example = read_example(table, number)
         text = _shortened(marked_text(example, tokenizer))
         say(f"  {title} (row {example.index + 1:,}, {lengths[number]:,} tokens, loss in ⟦ ⟧):\n    {text}")
-
-
-def marked_text(example: Example, tokenizer: Any) -> str:
-    ids = example.prompt + example.answer
-    with_loss = {*example.learned, *range(len(example.prompt), len(ids))}
-    pieces = []
-    for has_loss, places in groupby(range(len(ids)), with_loss.__contains__):
-        piece = repr(tokenizer.decode([ids[place] for place in places]))[1:-1]
-        pieces.append(f"⟦{piece}⟧" if has_loss else piece)
-    return "".join(pieces)
 
 
 def _shortened(text: str) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import struct
 import sys
 import zlib
 from collections import Counter
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from ..errors import Mistake
 from .encoding import Encode, Encoder
 from .examples import Example
 from .files import read_rows
+from .known_words import remembering_words
 from .workers import cores, map_in_workers, with_progress
 
 _BATCH_ROWS = 256
@@ -50,6 +52,11 @@ def is_pure(encode: Encode) -> bool:
     A class says so with `pure = True`. Its subclasses may keep state, so they don't inherit the claim.
     """
     return type(encode) is Encoder or bool(vars(type(encode)).get("pure"))
+
+
+def tokenizer_of(encode: Encode) -> Any:
+    """None for an encoder that has no `model`, such as a function."""
+    return getattr(getattr(encode, "model", None), "tokenizer", None)
 
 
 def rows_within(limit: float | None, total: int) -> int:
@@ -97,13 +104,15 @@ def _as_json(value: Any) -> Any:
 _to_json = json.JSONEncoder(default=_as_json, separators=(",", ":")).encode
 
 
-def _hashed(example: Example, row_format: int | None) -> str:
+def _hashed(example: Example, row_format: int | None) -> bytes:
     """An example's part of the digest, by which a resumed run knows its rows."""
     if row_format == 1:
         prompt = example.row if example.text else [example.row, example.prompt]  # Templates may date it.
-        return json.dumps([prompt, example.references, example.answer])
-    fields = sorted(example.row.items())
-    return _to_json([example.prompt, example.answer, example.learned, example.references, fields])
+        return json.dumps([prompt, example.references, example.answer]).encode()
+    lists = (example.prompt, example.cue, example.answer, example.learned)
+    numbers = [*map(len, lists), *chain(*lists)]
+    texts = _to_json([example.references, sorted(example.row.items())])
+    return struct.pack(f"<{len(numbers)}q", *numbers) + texts.encode()
 
 
 @dataclass
@@ -111,7 +120,7 @@ class _Encoded:
     """A batch of rows, ready to be written."""
 
     cells: list[tuple[str, int, int]] = field(default_factory=list)  # of _COLUMNS, for each example
-    hashed: list[str] = field(default_factory=list)
+    hashed: list[bytes] = field(default_factory=list)
     notes: Counter[str] = field(default_factory=Counter)
 
 
@@ -139,17 +148,19 @@ def write_examples(path: Path, name: str, sources: Sequence[str], encode: Encode
     rows = with_progress(limited_rows(name, sources, args), f"tokenising {name}", "rows")
     work = partial(_encode_batch, encode=encode, training=name == "train", row_format=args.row_format)
     workers = cores() if is_pure(encode) else 1
+    tokenizer = tokenizer_of(encode) if is_pure(encode) else None
     features = datasets.Features({column: datasets.Value(kind) for column, kind in _COLUMNS.items()})
 
     digest = hashlib.sha256()
     notes: Counter[str] = Counter()
     with (
+        remembering_words(tokenizer),
         ArrowWriter(path=str(path), features=features) as writer,
         closing(map_in_workers(work, _batches(rows), workers)) as results,
     ):
         for encoded in results:
             notes.update(encoded.notes)
-            digest.update("".join(encoded.hashed).encode())
+            digest.update(b"".join(encoded.hashed))
             if encoded.cells:
                 columns = map(list, zip(*encoded.cells, strict=True))
                 writer.write_batch(dict(zip(_COLUMNS, columns, strict=True)))
