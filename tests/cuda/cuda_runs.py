@@ -32,8 +32,14 @@ def flags_for(script, families, tiny, tmp_path):
     if script == "rank_ft":
         flags |= {"template": "{query} {document}", "relevant_token": "a"}
     if len(families) == 1:
-        return flags | {"model": tiny(*families)}
-    return flags | {"teacher": tiny(families[0], seed=1), "student": tiny(families[1]), "no_baselines": True}
+        return flags | {"model": folder(tiny, families[0], seed=0)}
+    teacher, student = folder(tiny, families[0], seed=1), folder(tiny, families[1], seed=0)
+    return flags | {"teacher": teacher, "student": student, "no_baselines": True}
+
+
+def folder(tiny, family, seed):
+    """Each token goes to every expert. Otherwise rounding sends one to another, and so few tokens don't hide that."""
+    return tiny(family, seed, **({"num_experts_per_tok": 4} if family == "mixtral" else {}))
 
 
 def case(script, families, dtype, ranks, **flags):
@@ -58,7 +64,7 @@ def case(script, families, dtype, ranks, **flags):
 def test_a_run_takes_the_fast_paths_and_agrees_with_the_cpu(tiny, tmp_path, script, families, dtype, ranks, own):
     flags = flags_for(script, families, tiny, tmp_path) | own
     device, cpu = tmp_path / "device", tmp_path / "cpu"
-    job = jobs.finish(script, device, ranks, dtype=dtype, **flags)
+    job = jobs.finish(script, device, ranks, faults=[jobs.start_with_a_low_loss_scale], dtype=dtype, **flags)
 
     paths, way = (Paths(head=True), Decoding(OwnCacheDecoder)) if families == ["t5"] else (EVERY_PATH, FASTEST_WAY)
     assert "but slower" not in job.said and "Warning" not in job.said, job.said

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -127,12 +128,17 @@ def repeat_on_cpu(job, name, out, **flags):
     return sum(same) / len(same) if same else 1.0
 
 
-# --- Faults, each for `start` to inflict ---
+# --- Changes and faults, each for `start` to make in every rank ---
 
 
 def _before(owner, name, action):
     function = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: (action(*args), function(*args, **kwargs))[1])
+
+
+def start_with_a_low_loss_scale():
+    """So that fp16 skips no step which the CPU takes."""
+    torch.amp.GradScaler = partial(torch.amp.GradScaler, init_scale=256.0)
 
 
 def stop_in_step_2():

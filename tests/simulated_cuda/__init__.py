@@ -16,7 +16,7 @@ It models:
 It does not model:
 - real kernels: their rounding, their faults, and which one `scaled_dot_product_attention` picks;
 - NCCL, races between streams, or speed: everything here runs at once and in order, and collectives go over gloo;
-- the caching allocator, pinned memory, or running out of memory;
+- the caching allocator, what pinning does to memory, or running out of memory;
 - a random generator of the device's own: it draws from the CPU's;
 - the damage that a failed capture does to a real process: it is only counted;
 - torch.compile.

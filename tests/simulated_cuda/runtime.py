@@ -1,6 +1,7 @@
 """What `torch.cuda` would ask of the driver."""
 
 import os
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -80,6 +81,17 @@ def _set_device(device):
     shim.load().set_device(device if isinstance(device, int) else torch.device(device).index)
 
 
+_pinned = weakref.WeakSet()
+
+
+def _pin(tensor):
+    """FSDP's offload asks whether a shard is pinned, and if not goes on to gather a stale copy of it."""
+    if not tensor.is_pinned():
+        tensor = tensor.clone()
+        _pinned.add(tensor.untyped_storage())
+    return tensor
+
+
 def _empty_cache():
     counts["empty_cache"] += 1
 
@@ -131,7 +143,8 @@ def install():
     vars(torch.cuda).update(_CUDA)
     torch.Stream, torch.Event = Stream, Event
     torch.Tensor.record_stream = _nothing
-    torch.Tensor.pin_memory = lambda tensor: tensor.clone()
+    torch.Tensor.pin_memory = _pin
+    torch.Tensor.is_pinned = lambda tensor: tensor.untyped_storage() in _pinned
     torch._C._host_emptyCache = _nothing
     torch._C._cuda_clearCublasWorkspaces = graphs.clear_workspaces
     # A CUDA build of torch would ask the driver which of its attention kernels fit.
