@@ -1,12 +1,11 @@
 """Decoding alone: our loops, or generate(), on the same batches of prompts."""
 
 import sys
-import time
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
-from workload import DEVICE, DTYPE, PRECISION, draw_as_we_do, flags, prompts, report
+from workload import DEVICE, DTYPE, PRECISION, Meter, draw_as_we_do, flags, prompts
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
@@ -62,12 +61,12 @@ def main() -> None:
     decode = (ours if args.side == "ours" else theirs)(
         args, AutoConfig.from_pretrained(args.student).is_encoder_decoder
     )
-    texts, seconds, tokens = prompts(args, AutoTokenizer.from_pretrained(args.student)), [], []
+    texts, tokens = prompts(args, AutoTokenizer.from_pretrained(args.student)), []
+    meter = Meter()
     for step in range(args.steps):
-        start = time.perf_counter()
         tokens.append(sum(map(len, decode(texts[step * args.batch_size : (step + 1) * args.batch_size], step))))
-        seconds.append(time.perf_counter() - start)
-    report("ours" if args.side == "ours" else "generate()", seconds, tokens)
+        meter.end_step()
+    meter.report("Ours" if args.side == "ours" else "`generate()`", tokens)
 
 
 if __name__ == "__main__":

@@ -1,40 +1,94 @@
-"""One of our scripts, run as a user would, on the rows that the peers get. The figures come from its metrics.jsonl."""
+"""One of our scripts, run through its command line on the rows that the peers get."""
 
+import importlib
 import json
-import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
+from unittest import mock
 
 from transformers import AutoTokenizer
-from workload import PRECISION, flags, report, rows
+from workload import PRECISION, SIMULATOR, Meter, flags, rows
 
-PASSED_ON = ("steps", "batch_size", "micro_batch_size", "max_prompt_length", "max_new_tokens", "seed")
+PASSED_ON = ("batch_size", "max_prompt_length", "max_new_tokens", "seed")
+
+
+class Measured(Exception):
+    """Ends the run, since saving it would only take time."""
+
+
+def command_line(args, folder):
+    pair = ["--teacher", args.teacher, "--student", args.student]
+    source = f"{folder}/rows.jsonl"
+    words = {
+        "promptkd": pair,
+        "kd": [*pair, "--on-policy=1", "--loss=reverse_kl"],
+        "sft": ["--model", args.student],
+        "scoring": ["--model", args.student, "--dev", source, f"--eval-limit={args.batch_size}", "--temperature=1"],
+    }[args.job]
+    words += [f"--{name.replace('_', '-')}={getattr(args, name)}" for name in PASSED_ON]
+    words += [f"--steps={args.steps + 1}"]  # PromptKD's last step has no anchor, and would flatter us.
+    words += [f"--dtype={PRECISION}", "--lr=1e-12", f"--eval-every={int(args.job == 'scoring')}", "--save-every=0"]
+    return [*words, "--train", source, "--out", f"{folder}/run", "--no-shuffle"]
+
+
+def count_cache_slots(script):
+    """A slot holds one token's keys and values in one layer. The simulated kernel tells how many it reads."""
+    flash = sys.modules["simulated_cuda.flash"]
+    find_rows, sample = flash._rows, script.sample
+
+    def counted_rows(x, offsets, longest, used=None):
+        if used is not None:
+            SIMULATOR.counts["slots_read"] += int(used.sum())
+        return find_rows(x, offsets, longest, used)
+
+    def counted_sample(model, examples, *rest):
+        answers = sample(model, examples, *rest)
+        for example, answer in zip(examples, answers, strict=True):
+            filled = sum(len(example.prompt) + taken for taken in range(1, len(answer)))
+            SIMULATOR.counts["slots_filled"] += filled * model.config.num_hidden_layers
+        return answers
+
+    flash._rows, script.sample = counted_rows, counted_sample
 
 
 def main() -> None:
-    parser = flags(__doc__)
-    parser.add_argument("script", choices=["promptkd", "kd", "sft"])
-    args = parser.parse_args()
-    timed = args.steps
-    args.steps += args.script == "promptkd"  # Its last step has no anchor, and would flatter us.
-    pair = ["--teacher", args.teacher, "--student", args.student]
-    own = {
-        "promptkd": pair,
-        "kd": [*pair, "--on-policy", "1", "--loss", "reverse_kl"],
-        "sft": ["--model", args.student],
-    }
-    command = [sys.executable, str(Path(__file__).parents[2] / f"{args.script}.py"), *own[args.script]]
-    command += [f"--{name.replace('_', '-')}={getattr(args, name)}" for name in PASSED_ON]
-    command += ["--dtype", PRECISION, "--lr", "1e-12", "--dropout", "0", "--eval-every", "0", "--save-every", "0"]
+    parser = flags(f"{__doc__} Other flags go to the script.")
+    parser.add_argument("job", choices=["promptkd", "kd", "sft", "scoring"])
+    parser.add_argument("--code", default=str(Path(__file__).parents[2]), help="the folder that holds the scripts")
+    args, others = parser.parse_known_args()
+    sys.path.insert(0, args.code)
+    script = importlib.import_module("sft" if args.job == "scoring" else args.job)
+    common = script.common
+    if SIMULATOR:
+        count_cache_slots(script)
+    meter, tokens = Meter(), []
+
+    def end_step(count):
+        meter.end_step()
+        tokens.append(count)
+        if len(tokens) == args.steps:
+            raise Measured
+
+    def log(run, step, metrics, log=common.Run.log):
+        log(run, step, metrics)
+        if args.job == "scoring":
+            meter.restart()
+        else:
+            end_step(metrics["tokens"])
+
+    def report_dev(run, step, scores, predictions, *_):
+        end_step(sum(len(prediction.shown["prediction"].split()) + 1 for prediction in predictions))
+
     with tempfile.TemporaryDirectory() as folder:
-        found = rows(args, AutoTokenizer.from_pretrained(args.student), answers=args.script == "sft")
+        found = rows(args, AutoTokenizer.from_pretrained(args.student), answers=args.job in ("sft", "scoring"))
         Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in found))
-        command += ["--train", f"{folder}/rows.jsonl", "--out", f"{folder}/run", "--no-shuffle"]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-        steps = [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()][:timed]
-    seconds, tokens = [step["seconds"] for step in steps], [step["tokens"] for step in steps]
-    report(f"{args.script}.py, micro-batch {args.micro_batch_size}", seconds, tokens, steps[-1]["peak_gib"])
+        sys.argv[1:] = command_line(args, folder) + others
+        hooks = mock.patch.multiple(common.Run, log=log, report_dev=report_dev)
+        with hooks, redirect_stdout(sys.stderr), suppress(Measured):
+            common.launch(script.main, script.Args)
+    meter.report(f"{script.__name__}.py", tokens)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,10 @@ forward passes, float32 softmax over every position. On a GPU it keeps no float3
 which favours it. The paper's setting is --micro-batch-size 2; the fair one is the largest that fits.
 """
 
-import time
-
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from workload import DEVICE, DTYPE, WARM_UP_STEPS, draw_as_we_do, flags, prompts, report
+from workload import DEVICE, DTYPE, WARM_UP_STEPS, Meter, draw_as_we_do, flags, prompts
 
 SOFT_PROMPT_LENGTH = 7
 
@@ -61,19 +59,19 @@ def main() -> None:
         kl(student(ids, use_cache=False).logits, target, mask).backward()
         return int(mask.sum())
 
-    texts, seconds, tokens = prompts(args, tokenizer), [], []
+    texts, tokens = prompts(args, tokenizer), []
+    meter = Meter()
     for first in range(0, len(texts), args.batch_size):
-        start, batch = time.perf_counter(), texts[first : first + args.batch_size]
+        batch = texts[first : first + args.batch_size]
         size = args.micro_batch_size
-        if len(seconds) < WARM_UP_STEPS:  # One pass warms up as well as several, and a whole step takes minutes.
+        if len(tokens) < WARM_UP_STEPS:  # One pass warms up as well as several, and a whole step takes minutes.
             batch = batch[:size]
         tokens.append(sum(micro_step(batch[i : i + size]) for i in range(0, len(batch), size)))
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        soft_prompt.sum().item()  # waits for the device
-        seconds.append(time.perf_counter() - start)
-    report(f"plain PromptKD, micro-batch {args.micro_batch_size}", seconds, tokens)
+        meter.end_step()
+    meter.report(f"Plain loop, micro-batch {args.micro_batch_size}", tokens)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from run import WORKLOADS, call
+from run import WORKLOADS, model
 from workload import DEVICE, DTYPE, PRECISION, WARM_UP_STEPS, prompts
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
@@ -57,10 +57,10 @@ def machine_rates() -> tuple[float, float]:
     return 2 * size**3 / min(x["product"] for x in tries), vector.nbytes / min(x["sum"] for x in tries)
 
 
-def matrix_weights(model: common.Model) -> tuple[int, int]:
+def matrix_weights(loaded: common.Model) -> tuple[int, int]:
     """How many weights a token meets in the layers, and how many in the head."""
-    in_layers = (weight for layer in layers(model._net.hf) for weight in layer.parameters())
-    return sum(weight.numel() for weight in in_layers), model._net.hf.get_output_embeddings().weight.numel()
+    in_layers = (weight for layer in layers(loaded._net.hf) for weight in layer.parameters())
+    return sum(weight.numel() for weight in in_layers), loaded._net.hf.get_output_embeddings().weight.numel()
 
 
 def least_work(student, teacher, examples, answers, soft_tokens) -> Counter:
@@ -85,19 +85,18 @@ def main() -> None:
     parser.add_argument("--workload", choices=WORKLOADS, default="cpu")
     given = parser.parse_args()
     load = WORKLOADS[given.workload]
-    sizes = {"batch_size": load.batch_size, "max_prompt_length": load.budget, "max_new_tokens": load.budget}
-    sizes |= {"micro_batch_size": load.our_micro_batch, "steps": load.steps}
+    sizes = {"batch_size": load.batch_size, "steps": load.steps}
+    sizes["max_prompt_length"], sizes["max_new_tokens"] = load.budgets
     args = promptkd.Args(teacher="", student="", lr=1e-12, dropout=0, dtype=PRECISION, **sizes)
     with tempfile.TemporaryDirectory() as folder:
-        for shape in (load.teacher, load.student):
-            call("standins.py", shape, f"{folder}/{shape}", "--mean-length", str(load.mean_length))
-        student = common.Model(f"{folder}/{load.student}", args)
-        teacher = common.Model(f"{folder}/{load.teacher}", args, trained=False)
+        student = common.Model(model(load, load.student, folder), args)
+        teacher = common.Model(model(load, load.teacher, folder), args, trained=False, prefix_length=args.prompt_length)
+        common.pair_models(teacher, student)
         student.load()
         teacher.load()
     soft_prompt, scaler = promptkd.initial_prompt(teacher, args), torch.amp.GradScaler(DEVICE.type, enabled=False)
     optimizers = [promptkd.adamw([soft_prompt], args), promptkd.adamw(student.weights.values(), args)]
-    texts = prompts(argparse.Namespace(train=given.train, **sizes), student.tokenizer)
+    texts = prompts(argparse.Namespace(train=given.train, unshared=load.unshared, **sizes), student.tokenizer)
 
     seconds, work = Counter(), Counter()
     for name, (owner, attribute) in PARTS.items():

@@ -2,8 +2,6 @@
 
 import os
 import tempfile
-import time
-from itertools import pairwise
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -11,16 +9,12 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DistillationConfig, DistillationTrainer
-from workload import DEVICE, DTYPE, draw_as_we_do, flags, prompts, report
+from workload import DEVICE, DTYPE, Meter, draw_as_we_do, flags, prompts
 
 
-class Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
-        self.ticks = [time.perf_counter()]
-
+class Stopwatch(Meter, TrainerCallback):
     def on_step_end(self, *_: object, **__: object) -> None:
-        torch.ones(1, device=DEVICE).item()  # waits for the device
-        self.ticks.append(time.perf_counter())
+        self.end_step()
 
 
 def main() -> None:
@@ -62,8 +56,8 @@ def main() -> None:
         trainer.train()
     key = "completions/mean_length"
     tokens = [log[key] * args.batch_size for log in trainer.state.log_history if key in log]
-    seconds = [end - start for start, end in pairwise(stopwatch.ticks)]
-    report(f"TRL, micro-batch {args.micro_batch_size}, {args.cache or 'dynamic'} cache", seconds, tokens)
+    cache = ", static cache" if args.cache else ""
+    stopwatch.report(f"TRL's DistillationTrainer, micro-batch {args.micro_batch_size}{cache}", tokens)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,13 @@
 """Fine-tuning with TRL's SFTTrainer: the peer for sft.py. Needs `trl`."""
 
 import tempfile
-from itertools import pairwise
 
 import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 from trl_on_policy import Stopwatch
-from workload import DEVICE, flags, report, rows
+from workload import DEVICE, flags, rows
 
 
 def main() -> None:
@@ -39,8 +38,7 @@ def main() -> None:
         SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer, callbacks=[stopwatch]).train()
     lengths = [len(tokenizer.encode(row["completion"])) + 1 for row in found]
     tokens = [sum(lengths[i : i + args.batch_size]) for i in range(0, len(lengths), args.batch_size)]
-    seconds = [end - start for start, end in pairwise(stopwatch.ticks)]
-    report(f"TRL SFTTrainer, micro-batch {args.micro_batch_size}", seconds, tokens)
+    stopwatch.report(f"TRL's SFTTrainer, micro-batch {args.micro_batch_size}", tokens)
 
 
 if __name__ == "__main__":

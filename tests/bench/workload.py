@@ -5,6 +5,9 @@ import gzip
 import json
 import resource
 import statistics
+import sys
+import time
+from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -14,7 +17,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
 PRECISION = "bf16" if DEVICE.type == "cuda" else "fp32"
-WARM_UP_STEPS = 2 if DEVICE.type == "cuda" else 1
+SIMULATOR = sys.modules.get("simulated_cuda")
+WARM_UP_STEPS = 2 if DEVICE.type == "cuda" and not SIMULATOR else 1
 
 # cuDNN attention plans afresh for every new length, which would slow the peers' sampling unfairly.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -26,33 +30,43 @@ def flags(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--student", required=True)
     parser.add_argument("--train", required=True, help="Dolly rows, .jsonl or .jsonl.gz")
     parser.add_argument("--batch-size", type=int, default=32, help="prompts per optimizer step")
-    parser.add_argument("--micro-batch-size", type=int, default=2)
+    parser.add_argument("--micro-batch-size", type=int, default=2, help="of a peer; ours go by their defaults")
     parser.add_argument("--max-prompt-length", type=int, default=256)
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--steps", type=int, default=8, help=f"the first {WARM_UP_STEPS} are not timed")
     parser.add_argument("--seed", type=int, default=0, help="of sampling")
+    parser.add_argument("--unshared", action="store_true", help="no template, and no two prompts of a step begin alike")
     return parser
 
 
+def _prompt(row: dict[str, str], templated: bool) -> str:
+    context = row.get("context") or row.get("input")
+    if not templated:
+        return row["instruction"] + (f"\n\n{context}" if context else "") + "\n\nAnswer:"
+    return (
+        "Below is an instruction that describes a task. "
+        "Write a response that appropriately completes the request.\n\n"
+        f"### Instruction:\n{row['instruction']}\n\n"
+        + (f"### Input:\n{context}\n\n" if context else "")
+        + "### Response:\n"
+    )
+
+
 def rows(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, answers: bool = False) -> list[dict[str, str]]:
-    """The file's first rows that fit, in the Alpaca layout and in order. With `answers`, these must fit too."""
-    found = []
+    """The file's first rows that fit, in order. With `answers`, these must fit too."""
+    found, beginnings = [], set()
     with (gzip.open if args.train.endswith(".gz") else open)(args.train, "rt", encoding="utf-8") as lines:
         for row in map(json.loads, lines):
-            context, answer = row.get("context") or row.get("input"), row.get("response") or row.get("output") or ""
-            text = (
-                "Below is an instruction that describes a task. "
-                "Write a response that appropriately completes the request.\n\n"
-                f"### Instruction:\n{row['instruction']}\n\n"
-                + (f"### Input:\n{context}\n\n" if context else "")
-                + "### Response:\n"
-            )
-            if len(tokenizer.encode(text)) > args.max_prompt_length:
+            prompt = _prompt(row, templated=not args.unshared)
+            answer = (row.get("response") or row.get("output") or "").strip()
+            ids = tokenizer.encode(prompt)
+            beginning = (len(found) // args.batch_size, ids[0])
+            if len(ids) > args.max_prompt_length or (args.unshared and beginning in beginnings):
                 continue
-            if not answers:
-                found.append({"prompt": text})
-            elif 0 < len(tokenizer.encode(answer.strip())) < args.max_new_tokens:
-                found.append({"prompt": text, "completion": answer.strip()})
+            if answers and not 0 < len(tokenizer.encode(answer)) < args.max_new_tokens:
+                continue
+            beginnings.add(beginning)
+            found.append({"prompt": prompt, "completion": answer} if answers else {"prompt": prompt})
             if len(found) == args.steps * args.batch_size:
                 return found
     raise SystemExit(f"{args.train} has only {len(found)} rows that fit; lower --steps")
@@ -89,15 +103,35 @@ def draw_as_we_do(model: PreTrainedModel, args: argparse.Namespace, tokenizer: P
     model.generate = with_our_numbers
 
 
-def report(name: str, seconds: list[float], tokens: list[float], peak_gib: float | None = None) -> None:
-    seconds, tokens = seconds[WARM_UP_STEPS:], tokens[WARM_UP_STEPS:]
-    on_gpu = DEVICE.type == "cuda"
-    peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    figures = {
-        "name": name,
-        "step_seconds": seconds,
-        "tokens_per_step": statistics.mean(tokens),
-        "tokens_per_second": sum(tokens) / sum(seconds),
-        "peak_gib": peak_gib or peak / 2**30,
-    }
-    print(json.dumps(figures), flush=True)
+class Meter:
+    """Each step's seconds and, on the simulated device, what it asked of that device."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.counts: list[Counter] = []
+        self._running = SIMULATOR.counts if SIMULATOR else Counter()
+        self.restart()
+
+    def restart(self) -> None:
+        self._running.clear()
+        self._start = time.perf_counter()
+
+    def end_step(self) -> None:
+        self.counts.append(self._running.copy())
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        self.seconds.append(time.perf_counter() - self._start)
+        self.restart()
+
+    def report(self, name: str, tokens: list[float]) -> None:
+        """Print the means over the warm steps."""
+        warm = slice(WARM_UP_STEPS, None)
+        figures = {"name": name, "tokens": statistics.mean(tokens[warm])}
+        if SIMULATOR:  # Its seconds say nothing of a GPU's.
+            counts = self.counts[warm]
+            figures |= {key: total / len(counts) for key, total in sum(counts, Counter()).items()}
+        else:
+            resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else resident
+            figures |= {"seconds": statistics.mean(self.seconds[warm]), "peak_gib": peak / 2**30}
+        print(json.dumps(figures), flush=True)
