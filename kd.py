@@ -304,14 +304,15 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
     for t in range(args.max_new_tokens):
         logits = decoder.next_logits(tokens)
         tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
-        answers[rows, t] = tokens.where(running, -1)
+        answers[rows, t] = tokens
         running &= torch.isin(tokens, stop_ids, invert=True)
         kept = decoder.drop_finished(running)
         rows, running = rows[kept], running[kept]
         tokens, uniform = tokens[kept], uniform[kept]
         if len(rows) == 0:
             break
-    return answers
+    ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
+    return answers.masked_fill(ends.cumsum(1) > ends, -1)
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:

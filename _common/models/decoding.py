@@ -151,12 +151,9 @@ class SlotDecoder(Decoder):
         return self._cache.prefill(self._net, rows, self._vectors)
 
     def _step(self, tokens: Tensor) -> Tensor:
-        logits = self._logits_after(tokens)
+        logits = self._cache.step(self._net, tokens, self._length)
         self._cache.filled[: len(tokens)].add_(1)
         return logits
-
-    def _logits_after(self, tokens: Tensor) -> Tensor:
-        return self._cache.step(self._net, tokens, self._length)
 
     def _keep(self, rows: Tensor, order: list[int]) -> None:
         super()._keep(rows, order)

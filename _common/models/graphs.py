@@ -101,13 +101,20 @@ class Graphs:
         self._pick_key: Any = None
 
     def step(self, tokens: Tensor, length: int) -> Tensor:
-        """`Cache.step`. Flash attention finds each row's length for itself; a mask is recorded for 256, 512, ..."""
+        """`Cache.step`, counted as filled. Flash attention finds each row's length; a mask is for 256, 512, ..."""
         masked = max(256, 1 << (length - 1).bit_length())
         length = self.cache.positions if self.cache.use_flash else min(masked, self.cache.positions)
         if length not in self._steps:
-            step = partial(self.cache.step, self._net, length=length)
+            step = partial(self._step_and_count, length=length)
             self._steps[length] = _Recording(step, [tokens], self.cache.rows)
         return self._steps[length](tokens)
+
+    def _step_and_count(self, tokens: Tensor, length: int) -> Tensor:
+        logits = self.cache.step(self._net, tokens, length)
+        if torch.cuda.is_current_stream_capturing():  # The trial before a recording must leave the cache as it was.
+            filled = self.cache.filled[: len(tokens)]
+            filled += filled > 0  # Spare rows stay empty.
+        return logits
 
     def pick(self, pick: Callable[..., Tensor], inputs: list[Tensor], rest: tuple, picked: Tensor) -> _Recording | None:
         """A recording of a script's `pick`, if there can be one that gives what it has just `picked`."""
@@ -145,7 +152,7 @@ class GraphDecoder(SlotDecoder):
         self._pick: _Recording | None = None
         self._recorded: tuple = ()  # the function, and the arguments that the recording holds fixed
 
-    def _logits_after(self, tokens: Tensor) -> Tensor:
+    def _step(self, tokens: Tensor) -> Tensor:
         return self._graphs.step(tokens, self._length)
 
     def call(self, pick: Callable[..., Tensor], logits: Tensor, history: Tensor, uniform: Tensor, *rest: Any) -> Tensor:
