@@ -48,6 +48,7 @@ from _common.models import readying, weights
 from _common.models.chunks import Function, Source, join_chunks, sum_chunks
 from _common.models.decoder_supply import DecoderSupply
 from _common.models.decoding import Decoder
+from _common.models.estimate import estimate_memory
 from _common.models.head import Head
 from _common.models.memory import tokens_that_fit
 from _common.models.network import Network
@@ -99,6 +100,7 @@ __all__ = [
     "checks_value",
     "chunked",
     "device",
+    "estimate_memory",
     "fill_template",
     "flag",
     "gather",

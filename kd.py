@@ -544,6 +544,8 @@ def main(args: Args) -> None:
         needs_prompt = args.on_policy > 0 or args.seqkd or student.seq2seq
         encode = common.Encoder(student, args, needs_answer=needs_answer, needs_prompt=needs_prompt)
         data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
+        if args.check:
+            common.estimate_memory(data, student, teacher, samples=args.on_policy > 0)
         run.begin(data, student, teacher)
 
         load(teacher, args)

@@ -451,6 +451,8 @@ def main(args: Args) -> None:
         data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
         if args.exposure_bias and not (data.tests or data.dev):
             raise common.Mistake("--exposure-bias needs rows to measure it on; give --test")
+        if args.check:
+            common.estimate_memory(data, student, teacher, samples=True)
         run.begin(data, student, teacher)
         if data.train:
             common.show_example(data.train[0].with_answer([]), student.tokenizer)

@@ -428,6 +428,8 @@ def main(args: Args) -> None:
         pairs = Pairs(data.train)
         if data.train and not pairs:
             raise common.Mistake("--train has no pair to learn from: no query has two documents with different labels")
+        if args.check:
+            common.estimate_memory(data, model, pairs=True)
         run.begin(data, model, rows=len(pairs))
         if data.train:
             common.say(f"{len(pairs):,} pairs an epoch.")

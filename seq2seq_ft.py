@@ -510,6 +510,8 @@ def main(args: Args) -> None:
         encode = _ReasoningEncoder(model, args, needs_prompt=True)
         data = common.load_data(args, encode, run.scratch, sample="summaries.jsonl")
         _warn_of_lost_targets(model, data.train)
+        if args.check:
+            common.estimate_memory(data, model)
         run.begin(data, model)
         if data.train:
             common.show_example(data.train[0], model.tokenizer)

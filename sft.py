@@ -328,6 +328,8 @@ def main(args: Args) -> None:
         model = common.Model(args.model, args)
         encode = common.Encoder(model, args)
         data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
+        if args.check:
+            common.estimate_memory(data, model)
         run.begin(data, model)
         if data.train:
             _show(data.train[0], model, args)

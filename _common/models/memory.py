@@ -1,9 +1,10 @@
 """How many bytes a token costs a model, worked out from its config alone."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ..args import Args
 from ..ranks import device
 
 
@@ -16,32 +17,77 @@ def _first(config: Any, *names: str, default: int) -> int:
     return default
 
 
-def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+class _Sizes(NamedTuple):
+    depth: int
+    width: int
+    queries: int  # numbers in all the heads
+    keys: int
+    inner: int  # of the feed-forward block, or of all the experts that a token meets
+
+
+def _sizes(config: Any) -> _Sizes:
     config = config.get_text_config()
     width = _first(config, "hidden_size", default=1024)
     heads = _first(config, "num_attention_heads", default=1)
     key_heads = _first(config, "num_key_value_heads", default=heads)
     head_size = _first(config, "head_dim", "d_kv", default=width // heads)
+    names = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "d_ff", "decoder_ffn_dim")
+    inner = _first(config, *names, default=4 * width) * _first(config, "num_experts_per_tok", default=1)
     depth = _first(config, "num_hidden_layers", default=1)
-    return 2 * depth * key_heads * head_size * dtype.itemsize
+    return _Sizes(depth, width, heads * head_size, key_heads * head_size, inner)
 
 
-def activation_bytes_per_token(config: Any, dtype: torch.dtype, trained: bool, recomputes: bool) -> int:
-    """What a forward pass keeps for the backward pass."""
+def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    sizes = _sizes(config)
+    return 2 * sizes.depth * sizes.keys * dtype.itemsize
+
+
+def passing_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    """What a layer needs while it runs, and then frees."""
+    sizes = _sizes(config)
+    return (6 * sizes.width + 3 * sizes.inner) * dtype.itemsize
+
+
+def activation_bytes_per_token(config: Any, dtype: torch.dtype, trained: bool, args: Args) -> int:
+    """What a forward pass keeps for the backward pass. A frozen matrix doesn't need its input kept."""
+    sizes = _sizes(config)
     config = config.get_text_config()
-    width = _first(config, "hidden_size", default=1024)
-    inner = _first(config, "intermediate_size", "n_inner", "ffn_dim", "d_ff", default=4 * width)
-    depth = _first(config, "num_hidden_layers", default=1)
-    layer = ((16 if trained else 10) * width + (4 if trained else 3) * inner) * dtype.itemsize
-    return depth * width * 4 + layer if recomputes else depth * layer
+    whole = trained and args.tune == "full"
+    attention = 2 * (sizes.queries + sizes.keys)
+    if hasattr(config, "rms_norm_eps") or getattr(config, "is_gated_act", False):  # as Llama, with a gate
+        normed = 2 * sizes.width
+        if config.model_type.startswith(("qwen3", "gemma3", "olmo2")):
+            normed += sizes.queries + sizes.keys
+        in_float32 = normed
+        numbers = attention + 3 * sizes.inner
+        if whole:
+            numbers += normed + 2 * sizes.width + sizes.inner
+        if whole and args.parallel == "ddp":  # Autocast makes a copy of the input for each matrix.
+            numbers += 5 * sizes.width
+    else:  # as GPT-2
+        in_float32 = 2 * sizes.width if trained else 0
+        numbers = attention + 2 * sizes.width + sizes.inner
+        if whole:
+            numbers += sizes.width + sizes.inner
+    if trained and not whole:
+        numbers += sizes.width
+    layer = 4 * in_float32 + numbers * dtype.itemsize
+    if args.activation_checkpointing:
+        return sizes.depth * sizes.width * (4 if whole else dtype.itemsize) + layer
+    return sizes.depth * layer
 
 
 def tokens_that_fit(model: Any) -> int:
     """A default for --micro-batch-tokens. A CPU gains nothing from more, and a GPU needs many to be kept busy."""
     if device().type != "cuda":
         return 2048
+    total = torch.cuda.get_device_properties(device()).total_memory
+    return tokens_within(total, model, model.dtype, model.args)
+
+
+def tokens_within(gpu_bytes: float, model: Any, dtype: torch.dtype, args: Args) -> int:
+    """The tokens whose activations take a third of a GPU."""
     if not model.trained and not model.prefix_length:  # It keeps nothing for a backward pass.
         return 16384
-    room = torch.cuda.get_device_properties(device()).total_memory // 3
-    cost = activation_bytes_per_token(model.config, model.dtype, model.trained, model.args.activation_checkpointing)
-    return max(256, min(16384, room // cost))
+    cost = activation_bytes_per_token(model.config, dtype, model.trained, args)
+    return max(256, min(16384, int(gpu_bytes / 3 / cost)))

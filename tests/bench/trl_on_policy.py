@@ -5,7 +5,6 @@ import tempfile
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DistillationConfig, DistillationTrainer
