@@ -111,11 +111,11 @@ def read_on_the_host(monkeypatch):
 
 def rebind_the_positions(monkeypatch):
     def step(self, tokens):
-        logits = self._logits_after(tokens)
-        self._cache.filled = self._cache.filled + 1
+        logits = self._graphs.step(tokens, self._length)
+        self._cache.filled = self._cache.filled.clone()
         return logits
 
-    monkeypatch.setattr(SlotDecoder, "_step", step)
+    monkeypatch.setattr(graphs.GraphDecoder, "_step", step)
 
 
 def rebind_the_tokens(monkeypatch):
