@@ -4,9 +4,12 @@ import itertools
 from dataclasses import replace
 
 import pytest
-from chats import case, chat, encode, tokenizer, tokens
+import torch
+from chats import CASES, TEMPLATES, case, chat, encode, save_model, tokenizer, tokens
+from helpers import dense_kl, dense_logits, metrics, reference, run
 
 import common
+import kd
 from _common.data.examples import marked_text
 from _common.data.retelling import Reteller
 
@@ -23,6 +26,24 @@ def test_the_prompt_is_the_teachers_generation_prompt():
     expected = teacher.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
     told = Reteller(student, teacher)(example)
     assert (told.prompt, told.answer, told.learned, told.place) == (expected, [7, 8], [], 3)
+
+
+@torch.no_grad()
+def own_logits(folder, words):
+    turns = case("one_turn")["messages"][:1]
+    prompt = words.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+    return dense_logits(reference(folder), [common.Example(prompt, words.encode("Blue.<|end|>"))])
+
+
+def test_the_divergence_is_between_each_model_under_its_own_template(tmp_path):
+    ours, theirs = tokenizer(TEMPLATES["plain"]), tokenizer(TEMPLATES["system"])
+    student = save_model(tmp_path / "student", ours)
+    teacher = save_model(tmp_path / "teacher", theirs, seed=1)
+    flags = {"train": CASES / "one_turn.jsonl", "steps": 1, "eval_every": 0, "max_prompt_length": 40}
+    (loss,) = metrics(run(kd, tmp_path / "run", student=student, teacher=teacher, **flags), "loss")
+    s = own_logits(student, ours)
+    assert loss == pytest.approx(dense_kl(own_logits(teacher, theirs), s).mean().item(), rel=1e-4)
+    assert loss != pytest.approx(dense_kl(own_logits(teacher, ours), s).mean().item(), rel=1e-3)
 
 
 def test_the_scored_tokens_line_up_between_any_two_templates():

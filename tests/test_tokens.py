@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as tf
 from chats import CASES, TEMPLATES, case, encode, save_model, tokenizer, tokens
-from helpers import read_lines, run
+from helpers import read_lines, reference, run
 
 import common
 import sft
@@ -38,14 +38,26 @@ def test_the_hash_changes_with_all_that_the_model_would_read():
     assert tokens("plain", template_date="2024-01-02", seed=1).fingerprint_of_tokens() == hashes[0]
 
 
+def test_a_run_whose_template_was_edited_is_refused(tmp_path):
+    folder = save_model(tmp_path / "model", tokenizer(TEMPLATES["plain"]))
+    flags = {"model": folder, "train": CASES / "one_turn.jsonl", "steps": 1, "eval_every": 0, "max_prompt_length": 40}
+    out = run(sft, tmp_path / "run", **flags)
+    (out / "results.json").unlink()
+    (tmp_path / "model/chat_template.jinja").write_text(TEMPLATES["system"])
+    with pytest.raises(common.Mistake, match="has changed"):
+        run(sft, out, **flags)
+
+
 def test_format_1_keeps_its_end_tokens_and_its_decoding():
     model = tokens("two closers", ends=["<|done|>"], row_format=1)
     assert model.tokenizer.convert_ids_to_tokens(model.stop_ids) == ["</s>", "<|said|>"]
     assert model.decode(model.tokenizer.encode("<think>a</think>b")) == "ab"
 
 
-@pytest.mark.parametrize(("name", "file"), [("opens", "think_in_content"), ("open-ended", "one_turn")])
-def test_a_model_that_has_learnt_a_reply_writes_it_and_stops(tmp_path, name, file):
+@pytest.mark.parametrize(
+    ("name", "file", "end"), [("opens", "think_in_content", "<|end|>"), ("open-ended", "one_turn", "<|user|>")]
+)
+def test_a_model_that_has_learnt_a_reply_writes_it_and_stops(tmp_path, name, file, end):
     folder = save_model(tmp_path / "model", tokenizer(TEMPLATES[name]))
     rows = CASES / f"{file}.jsonl"
     budgets = {"max_prompt_length": 40, "max_new_tokens": 48, "eval_every": 0, "save_every": 0, "temperature": 0}
@@ -53,6 +65,12 @@ def test_a_model_that_has_learnt_a_reply_writes_it_and_stops(tmp_path, name, fil
     (prediction,) = read_lines(out / "predictions" / f"{file}.jsonl")
     assert prediction["prediction"] == case(file)["messages"][-1]["content"]
     assert prediction["accuracy"] == 100
+
+    words = tf.AutoTokenizer.from_pretrained(out / "final")
+    turns = case(file)["messages"][:1]
+    inputs = words.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    written = reference(out / "final").generate(**inputs, max_new_tokens=48, do_sample=False)
+    assert words.decode(written[0, -1]) == end
 
 
 def test_sampling_starts_from_the_generation_prompt(tmp_path):
