@@ -320,8 +320,9 @@ class Model(Tokens):
             weights.save_network(copy.net, self, folder)
 
     def fingerprint(self) -> str:
-        """A cheap hash of the weights that it starts from."""
-        return weights.fingerprint(self.name)
+        """A cheap hash of the weights that it starts from, and of its tokenizer and template."""
+        tokens = "" if self.args.row_format == 1 else self.fingerprint_of_tokens()  # Format 1 fixes no date.
+        return weights.fingerprint(self.name) + tokens
 
 
 def pair_models(teacher: Model, student: Model) -> None:

@@ -21,6 +21,7 @@ LAYOUTS = [
     ({"prompt": "Reply: ", "completion": "yes"}, {}, "Reply: ⟦yes</s>⟧"),
     ({"prompt": "p", "instruction": "i", "output": ["x", "y"]}, {}, "p⟦x</s>⟧"),
     ({"source": ["One.", "Two."], "target": "t"}, {}, "One. Two.⟦t</s>⟧"),
+    ({"prompt": '[{"role": "admin"}]', "completion": "c"}, {}, '[{"role": "admin"}]⟦c</s>⟧'),
     ({"text": ["a", "b"]}, {}, "a⟦ b</s>⟧"),
     ({"answer": "a", "label": "y"}, {"template": "{answer}?"}, "a?⟦y</s>⟧"),
     ({"question": "q", "answer": "x\n#### Notes"}, {"template": "cot"}, COT + "⟦x\n#### Notes</s>⟧"),
@@ -147,6 +148,8 @@ def test_other_fields_are_kept_and_those_that_may_matter_are_named():
         ({"instruction": "i", "output": "o", "history": ["a", "b"]}, {}, "pairs"),
         ({"prompt": "x", "output": "y", "weights": "high"}, {}, "must be a number"),
         ({"prompt": chat("a")["messages"]}, {}, "needs an answer"),
+        ({"prompt": str(chat("a")["messages"]), "completion": "b"}, {}, "must be JSON"),  # as pandas writes a list
+        ({"messages": ""}, {}, "conversation is empty"),
         ({"messages": ["x"]}, {}, "list of turns"),
     ],
 )

@@ -46,6 +46,16 @@ def test_the_divergence_is_between_each_model_under_its_own_template(tmp_path):
     assert loss != pytest.approx(dense_kl(own_logits(teacher, ours), s).mean().item(), rel=1e-3)
 
 
+def test_a_run_whose_teachers_template_was_edited_is_refused(tmp_path):
+    models = {name: save_model(tmp_path / name, tokenizer(TEMPLATES["plain"])) for name in ("student", "teacher")}
+    flags = models | {"train": CASES / "one_turn.jsonl", "steps": 1, "eval_every": 0, "max_prompt_length": 40}
+    out = run(kd, tmp_path / "run", **flags)
+    (out / "results.json").unlink()
+    (tmp_path / "teacher/chat_template.jinja").write_text(TEMPLATES["system"])
+    with pytest.raises(common.Mistake, match="learns from.*chat template"):
+        run(kd, out, **flags)
+
+
 def test_the_scored_tokens_line_up_between_any_two_templates():
     names = [None, "system", "thinks", "opens", "forgets", "channels", "open-ended", "no markers", "moves system"]
     models = [tokens(name) for name in names]

@@ -129,6 +129,8 @@ def _prompt_field(row: Row) -> str:
     for name in ("text", *ANSWER_FIELDS):
         if name in row:
             return name
+    if row.keys() & {"messages", "conversations"}:
+        raise Mistake("the conversation is empty; fill it in or remove the row")
     raise Mistake(
         f"found the fields {list(row)}, but no prompt, instruction, question, source, text or messages. "
         "Rename them with --columns NEW=OLD, or use --template and --target"

@@ -7,6 +7,7 @@ A turn has `role` (system, user, assistant or tool) and `content`, which is text
 from __future__ import annotations
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +26,7 @@ _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _LOSS_FIELDS = ("loss", "weight", "train")
 _READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_THOUGHT_FIELDS, *_LOSS_FIELDS}
 _SHAPE = "a conversation is a list of turns with role and content"
+_LIKE_TURNS = re.compile(r"""\s*\[\s*\{.*['"](role|from)['"]\s*:\s*['"](user|human|assistant|gpt)['"]""", re.S | re.I)
 
 
 def structured(value: Any, what: str) -> Any:
@@ -56,8 +58,9 @@ def _parsed_or_text(value: Any) -> Any:
 
 
 def is_conversation(value: Any) -> bool:
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        value = _parsed_or_text(value)
+    """Text that begins like a list of turns is meant as one, and had better be refused than trained as it stands."""
+    if isinstance(value, str):
+        return bool(_LIKE_TURNS.match(value))
     if not isinstance(value, list) or not value or not isinstance(value[0], dict):
         return False
     return not {"role", "from"}.isdisjoint(name.strip().lower() for name in value[0])
@@ -66,7 +69,7 @@ def is_conversation(value: Any) -> bool:
 def read_turns(conversation: Any) -> list[Row]:
     """Turns in OpenAI's or ShareGPT's layout."""
     if isinstance(conversation, str):
-        conversation = structured(conversation, _SHAPE)
+        conversation = structured(conversation, "a conversation in a string must be JSON")
     if not isinstance(conversation, list):
         raise Mistake(_SHAPE)
     turns: list[Row] = []

@@ -124,7 +124,7 @@ class Config:
             if known.setdefault(model.name, now) != now:
                 role = "starts from" if model.trained else "learns from"
                 change = f"the weights of {model.name}, which the run {role}, have changed since {out} began"
-                raise Mistake(f"{change}. Restore them, or change --out")
+                raise Mistake(f"{change}, or its tokenizer or chat template has. Restore them, or change --out")
         return known
 
     def warn_of_other_code(self, out: Path) -> None:
