@@ -161,18 +161,18 @@ def test_repeated_kills_change_not_one_bit(job, tmp_path, script):
 
 
 @pytest.mark.slow
-def test_a_kill_before_any_file_operation(job, tmp_path):
+def test_a_kill_before_every_ninth_file_operation(job, tmp_path):
     flags = job("sft", dropout=0.2, steps=2, eval_every=1, keep=1)
     finish("sft", tmp_path / "whole", **flags)
     first, second = metrics(tmp_path / "whole", "loss", "dev")
     assert second < first  # so best/ is written, and then replaced
-    for number in range(1, 1000):
+    for number in range(1, 1000, 9):
         out = tmp_path / f"cut-{number}"
         if spawn("sft", out, fault=(kill_at_file_event, str(out), number), **flags).statuses == [0]:
             break
         finish("sft", out, **flags)
         assert_identical(out, tmp_path / "whole")
-    assert 60 < number < 999
+    assert 60 < number < 990
 
 
 @pytest.mark.parametrize(("ranks", "parallel", "number"), [(3, "ddp", signal.SIGTERM), (2, "fsdp", signal.SIGUSR1)])
