@@ -14,14 +14,14 @@ from pathlib import Path
 import standins
 from run import Workload, call, sizes
 
-PEERS = {"promptkd": "plain_promptkd.py", "kd": "trl_on_policy.py", "sft": "trl_sft.py"}
+PEERS = {"promptkd": "plain_promptkd.py", "kd": "trl_on_policy.py"}  # The device can't run SFTTrainer.
 WHOLE_BATCH = dict.fromkeys(PEERS, (64,))  # at which a peer launches least
 WORKLOADS = {
     "small": Workload("narrow-gpt2-4", "narrow-gpt2-2", 75, 64, (256, 256), 2, WHOLE_BATCH),
     "deep": Workload("narrow-gpt2-48", "narrow-gpt2-12", 75, 64, (256, 256), 2, WHOLE_BATCH),
     "long": Workload("narrow-qwen3-2", "narrow-qwen3-1", 1000, 16, (256, 4096), 2, {}),
 }
-JOBS = [*PEERS, "scoring"]
+JOBS = [*PEERS, "sft", "scoring"]
 
 
 def write_inputs(load: Workload, folder: Path) -> list[str]:

@@ -8,7 +8,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DistillationConfig, DistillationTrainer
-from workload import DEVICE, DTYPE, Meter, draw_as_we_do, flags, prompts
+from workload import DEVICE, DTYPE, LOADING, Meter, draw_as_we_do, flags, prompts
 
 
 class Stopwatch(Meter, TrainerCallback):
@@ -22,12 +22,12 @@ def main() -> None:
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.student, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    student, stopwatch = AutoModelForCausalLM.from_pretrained(args.student, dtype=DTYPE), Stopwatch()
+    student, stopwatch = AutoModelForCausalLM.from_pretrained(args.student, dtype=DTYPE, **LOADING), Stopwatch()
     draw_as_we_do(student, args, tokenizer)
     with tempfile.TemporaryDirectory() as out:
         trainer = DistillationTrainer(
             model=student,
-            teacher_model=AutoModelForCausalLM.from_pretrained(args.teacher, dtype=DTYPE),
+            teacher_model=AutoModelForCausalLM.from_pretrained(args.teacher, dtype=DTYPE, **LOADING),
             processing_class=tokenizer,
             train_dataset=Dataset.from_dict({"prompt": prompts(args, tokenizer)}),
             callbacks=[stopwatch],

@@ -19,9 +19,12 @@ DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
 PRECISION = "bf16" if DEVICE.type == "cuda" else "fp32"
 SIMULATOR = sys.modules.get("simulated_cuda")
 WARM_UP_STEPS = 2 if DEVICE.type == "cuda" and not SIMULATOR else 1
+LOADING = {"use_kernels": False} if SIMULATOR else {}  # Kernels from the Hub need a real GPU.
 
 # cuDNN attention plans afresh for every new length, which would slow the peers' sampling unfairly.
 torch.backends.cuda.enable_cudnn_sdp(False)
+if SIMULATOR:  # It shows eight devices, over which TRL would spread one process.
+    torch.cuda.device_count = lambda: 1
 
 
 def flags(description: str | None) -> argparse.ArgumentParser:
