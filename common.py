@@ -42,7 +42,7 @@ from _common.data.splits import Data, Split, load_data, load_split, step_indices
 from _common.data.tokens import Tokens, tokenizer_difference
 from _common.disk import FORMAT_VERSION
 from _common.errors import Mistake, blame, is_out_of_memory
-from _common.fields import as_text, fill_template
+from _common.fields import as_text, fill_template, template_fields
 from _common.flags import flag, parse_flags
 from _common.models import readying, weights
 from _common.models.chunks import Function, Source, join_chunks, sum_chunks
@@ -129,6 +129,7 @@ __all__ = [
     "split_in_step",
     "step_indices",
     "sum_over_ranks",
+    "template_fields",
     "to_device",
     "token_means",
     "tokenizer_difference",
@@ -282,6 +283,24 @@ class Model(Tokens):
             return True
         too_long = max(map(length, batch.examples)) > self.token_budget
         return self._frozen and self.args.batches_by_tokens and too_long
+
+    @contextmanager
+    def using_weights(self, others: dict[str, Tensor]) -> Iterator[None]:
+        """Other values in place of some of `weights`, for passes without gradient. A backward pass must not be due."""
+        self._exchange(others)
+        try:
+            yield
+        finally:
+            self._exchange(others)
+
+    @torch.no_grad()
+    def _exchange(self, others: dict[str, Tensor]) -> None:
+        for key, other in others.items():
+            own = self.weights[key].clone()
+            self.weights[key].copy_(other)
+            other.copy_(own)
+        if isinstance(self._net, FSDPModule):
+            self._net.reshard()  # What it has gathered is out of date.
 
     def head(self, hidden: Tensor) -> Tensor:
         """All the logits of a few positions, computed in float32: [n, D] -> [n, V]. For many, use `chunked`."""

@@ -16,6 +16,7 @@ import seq2seq_ft
 import sft
 from _common.models.fast_paths import Decoding
 from _common.models.head import linear
+from examples.forks import context_kd, stored_kd
 
 EXAMPLES = examples_of(random_rows(12))
 
@@ -121,3 +122,10 @@ def test_the_copies_of_a_function_are_identical(name, scripts):
     assert {inspect.getsource(getattr(script, name)) for script in scripts} == {
         inspect.getsource(getattr(promptkd, name))
     }
+
+
+@pytest.mark.parametrize(("fork", "more"), [(context_kd, []), (stored_kd, ["total_variation", "skew_kl"])])
+def test_a_forks_copies_are_those_of_kd(fork, more):
+    names = ["kl", "mixture", "jsd", "pick", "_write_answers", "sample", "predict"]
+    for name in (*names, "load", "adamw", "learning_rate", "update", *more):
+        assert inspect.getsource(getattr(fork, name)) == inspect.getsource(getattr(kd, name))

@@ -41,7 +41,10 @@ def _meaning(run: Run, metric: str, in_training: bool) -> Row:
         return _meaning(run, "divergence", in_training) | _flags(run, _OBJECTIVE_FLAGS)
     if metric == "divergence":
         flags = ["teacher", *_DIVERGENCE_FLAGS]
-        if any(file != f"{run.script}.py" for file, _ in run.code):  # There is no telling which flags shape a fork's.
+        if run.script == "stored_kd":
+            flags = ["store", *_DIVERGENCE_FLAGS]
+        is_fork = any(file != f"{run.script}.py" for file, _ in run.code)
+        if is_fork or run.script == "context_kd":  # There is no telling which flags shape these.
             flags = method_flags(run)
         return {"code": _code(run)} | _flags(run, flags)
     if metric.startswith(("overlap@", "exaccerr")):

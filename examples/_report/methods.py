@@ -15,7 +15,7 @@ Methods = dict[str, list[Run]]
 # Flags that say nothing about the method. The files that some of them name are compared by their rows' hash.
 _IGNORED_FLAGS = {
     *("seed", "out", "train", "dev", "test", "row_format", "template_date"),
-    *("save_every", "save_dtype", "keep", "report_to", "no_baselines", "check", "baselines"),
+    *("save_every", "save_dtype", "keep", "report_to", "no_baselines", "check", "baselines", "only_store"),
     *("micro_batch_size", "micro_batch_tokens", "eval_batch_size", "gpus", "gpu_memory"),
     *("parallel", "cpu_offload", "activation_checkpointing", "compile", "trust_remote_code"),
 }
@@ -24,7 +24,10 @@ _LAST_NUMBER = re.compile(r"([-_.]s?)?\d+$")  # in kd-0, kd_s0, kd0 or kd/0
 
 
 def method_flags(run: Run) -> list[str]:
-    return sorted(run.flags.keys() - _IGNORED_FLAGS)
+    names = run.flags.keys() - _IGNORED_FLAGS
+    if "store" in names:  # Only the run that wrote it had to name the teacher.
+        names.discard("teacher")
+    return sorted(names)
 
 
 def _setting(run: Run) -> str:

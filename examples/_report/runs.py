@@ -90,7 +90,7 @@ def _plain_flags(stored: Row) -> Row:
     """The flags, with one spelling for each value: `model/` is `model`, and 1.0 is 1."""
     flags = {"seed": 0, "row_format": 1}
     for name, value in stored.items():
-        if name in ("model", "teacher", "student") and value:
+        if name in ("model", "teacher", "student", "store") and value:
             value = str(Path(value))
         elif isinstance(value, float) and value.is_integer():
             value = int(value)
