@@ -10,7 +10,7 @@ from ..data.examples import Example
 from ..ranks import device
 from .cache import Cache
 from .decoding import Decoder, SlotDecoder
-from .fast_paths import Decoding, choose_decoding
+from .fast_paths import Decoding, choose_decoding, runs
 from .graphs import GraphDecoder, Graphs
 from .memory import cache_bytes_per_token
 from .plain_copy import PlainCopy
@@ -42,6 +42,8 @@ class DecoderSupply:
         try:
             if self._copy.fill():
                 self._graphs = None
+            if not self.way and not runs(self._copy.net):  # NLLB's positions, for one, stay in float32.
+                self._copy.refill_in(torch.float32)
             self.way = self.way or choose_decoding(self._copy.net, self._name)
             with torch.no_grad():
                 yield

@@ -189,6 +189,8 @@ def unused_weights(net: Network, weights: dict[str, nn.Parameter], may_idle: set
         return []
     with torch.enable_grad():
         reached = leaves(_logits(net, Paths()))
+    with torch.no_grad():  # A recurrent model keeps its last state, and one with a graph could not be copied.
+        _logits(net, Paths())
     unused = []
     for key, weight in weights.items():
         if weight.requires_grad and weight not in reached and weight not in may_idle:
@@ -237,6 +239,12 @@ class Decoding:
 
     kind: type[Decoder]
     flash: bool = False  # over the cache
+
+
+@torch.no_grad()
+def runs(net: Network) -> bool:
+    """Whether a copy's forward pass works at all, with its weights in the type that they have."""
+    return _objection(lambda: net(Batch(_PROBES[:1]))) is None
 
 
 @torch.no_grad()

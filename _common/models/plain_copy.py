@@ -64,6 +64,12 @@ class PlainCopy:
                 self._own[key] = weight
         return moved
 
+    def refill_in(self, dtype: torch.dtype) -> None:
+        """Hold the weights in another type from now on."""
+        self.empty()
+        self._dtype = dtype
+        self.fill()
+
     def empty(self) -> None:
         self._own = {}
         for slot in self.net.parameters():

@@ -59,6 +59,8 @@ def check(model: Tokens, config: Any, prefix_length: int) -> None:
         raise Mistake("this script trains encoder-decoders, such as T5. For a decoder-only model use sft.py")
     if args.cpu_offload and args.parallel != "fsdp":
         raise Mistake("--cpu-offload needs --parallel fsdp")
+    if config.model_type == "xlstm" and compute_dtype(args.dtype) != torch.float32:
+        raise Mistake("its own code mixes types on rows too long for our probes; add --dtype fp32")
 
     config = config.get_text_config()
     if not hasattr(config, "vocab_size"):

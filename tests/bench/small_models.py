@@ -50,8 +50,9 @@ _EXCEPTIONS = {  # what the sizes above leave out, or get wrong
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "moshi": {"sliding_window": 64},  # Only its cache has the window, so its own two ways of running differ past it.
+    "qwen3_vl_moe_text": {"sliding_window": None},
     "qwen2_5_vl_text": _SPLIT_ROPE,
-    "qwen2_vl_text": _SPLIT_ROPE,
     "zaya": {"num_experts_per_tok": 1},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "kv_channels": None, "attention_hidden_size": None},
 }
@@ -96,7 +97,7 @@ def small_model(model_type, **changes):
     kind = auto_class(config)
     with torch.device("meta"):
         count = kind.from_config(config).num_parameters()
-    if count > 1e7:
+    if count > 2e7:
         raise ValueError(f"it still has {count:,} parameters")
 
     torch.manual_seed(0)

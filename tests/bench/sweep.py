@@ -8,7 +8,6 @@ The exit status is 1 if any gives a wrong result or a traceback.
 
 import argparse
 import contextlib
-import copy
 import io
 import json
 import sys
@@ -138,7 +137,7 @@ def check_training(root, plain):
     check_saved(root / "full", plain, wanted)
 
     paths = model._net.paths
-    has = {"packed rows": paths.packed, "cache": decoder is not common.Decoder, "chunked head": paths.head}
+    has = {"packed rows": paths.packed, "a cache": decoder is not common.Decoder, "a chunked head": paths.head}
     return [name for name, works in has.items() if not works]
 
 
@@ -150,7 +149,7 @@ def check_bf16(root, plain):
 
 
 def check_lora(root, plain):
-    """On the default targets, and on all others that the model has."""
+    """On the default targets, and on all others that the model has. It comes last, since peft changes `plain`."""
     places = {"q", "v"}
     for place in get_args(Place):
         with contextlib.suppress(common.Mistake):
@@ -163,9 +162,8 @@ def check_lora(root, plain):
         wanted = helpers.our_logits(model, EXAMPLES)
         model.save(root / "lora")
         check_saved(root / "lora", plain, wanted)
-        if (root / "lora/adapter").exists():
-            theirs = peft.PeftModel.from_pretrained(copy.deepcopy(plain), root / "lora/adapter")
-            expect(own_logits(theirs.get_base_model()), wanted, "peft's adapter")
+        theirs = peft.PeftModel.from_pretrained(plain, root / "lora/adapter")
+        expect(own_logits(theirs.get_base_model()), wanted, "peft's adapter")
 
 
 def attempt(check, *arguments):
@@ -184,9 +182,12 @@ def attempt(check, *arguments):
 
 def sweep(model_type, root):
     try:
-        small_model(model_type).save_pretrained(root / "base")
-        config = transformers.AutoConfig.from_pretrained(root / "base")
+        built = small_model(model_type)
+        built.save_pretrained(root / "base")
+        config = built.config
         plain = auto_class(config).from_pretrained(root / "base", attn_implementation="eager")
+        for key, weight in plain.named_parameters():  # Reading thaws what the model froze.
+            weight.requires_grad = built.get_parameter(key).requires_grad
         with torch.no_grad():
             own_logits(plain)
     except Exception as error:
@@ -203,11 +204,11 @@ def sweep(model_type, root):
 def verdicts(result):
     """The table's lines on which a model stands."""
     if "unbuilt" in result:
-        return ["Not checked: no small one could be built"]
+        return ["Not checked"]
     lacks = result["training"]
     if isinstance(lacks, str):
         return [lacks.partition(":")[0].capitalize()]
-    found = [f"Right, with no {', '.join(lacks)}" if lacks else "Right and fast"]
+    found = [f"Right, without {' or '.join(lacks)}" if lacks else "Right and fast"]
     for name, option in (("bf16", "`--dtype bf16`"), ("lora", "`--tune lora`")):
         if result[name]:
             found.append(f"{result[name].partition(':')[0].capitalize()} with {option}")
