@@ -97,7 +97,7 @@ def _cut_config(config: Any, cut: Cut) -> None:
 
 def _load(source: str | Path, **options: Any) -> Any:
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    kind: Any = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     options |= {"trust_remote_code": False, "attn_implementation": "eager", "experts_implementation": None}
     model, report = kind.from_pretrained(source, dtype="auto", output_loading_info=True, **options)
     if report["missing_keys"]:

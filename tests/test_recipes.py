@@ -78,18 +78,39 @@ def reft(data):
     return ["svamp-words", "svamp-programs"], "svamp_test_set accuracy", {}
 
 
-RECIPES = [promptkd, small, bild, cpm2, tuning, reft]
+def context(data):
+    for split in ("train", "test"):
+        put(data / f"{split}.jsonl", made_up(4, question="What is {} + 0?", answer="Adding 0 leaves it.\n#### {}"))
+    return ["sft", "frozen", "moving"], "test accuracy", {}
+
+
+def stored(data):
+    _, column, paths = small(data)
+    return ["sft", "live", "stored", "stored-jsd"], column, paths
+
+
+def distilbart(data):
+    for split in ("train", "test"):
+        put(data / f"{split}.jsonl", made_up(4, document="Day {} was fine.", summary="Fine {}"))
+    return ["fine-tuned", "kd", "seqkd"], "test rougeL", {"LAYERS": "1"}
+
+
+RECIPES = [context, stored, distilbart, promptkd, small, bild, cpm2, tuning, reft]
 
 
 def settings(recipe, tiny, tmp_path):
     student = tiny("t5" if recipe in (cpm2, tuning) else "gpt2", spell={})
     models = {"MODEL": student, "STUDENT": student, "TEACHER": tiny(seed=1, spell={})}
+    if recipe is context:  # It needs room for the teacher's prompt.
+        models["MODEL"] = tiny(spell={}, max_position_embeddings=800)
+    if recipe is distilbart:
+        models["TEACHER"] = tiny("bart", spell={}, tie_word_embeddings=False)  # Tied, it repeats its start token.
     names, column, more = recipe(tmp_path / "my data")
     return names, column, ENV | models | more | {"DATA": str(tmp_path / "my data"), "OUT": str(tmp_path / "my runs")}
 
 
 def train(path, *words):
-    script = importlib.import_module(Path(path).stem)
+    script = importlib.import_module(".".join(Path(path).relative_to(ROOT.resolve()).with_suffix("").parts))
     if Path(path).stem == "rank_ft":  # It samples nothing, and a byte is the tiny tokenizer's only kind of token.
         at = words.index("--eval-seeds")
         words = [*words[:at], *words[at + 3 :], "--relevant-token", "y"]

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import common
 import kd
+from examples import report
 from examples.forks import stored_kd
 
 LOSSES = ["forward_kl", "reverse_kl", "jsd", "tv", "skew_kl", "skew_reverse_kl"]
@@ -145,6 +146,15 @@ def test_check_sizes_the_store_and_writes_nothing(given, tmp_path, capsys):
         run(stored_kd, tmp_path / "run", check=True, **given)
     assert "The store would take" in capsys.readouterr().out
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
+
+
+def test_seeds_share_a_row_of_the_report_whichever_wrote_the_store(given, tmp_path, capsys):
+    run(stored_kd, tmp_path / "stored-seed0", **given)
+    run(stored_kd, tmp_path / "stored-seed1", seed=1, **given | {"teacher": None})
+    capsys.readouterr()
+    report.main([str(tmp_path / "stored-seed0"), str(tmp_path / "stored-seed1"), "--metric", "divergence"])
+    said = capsys.readouterr()
+    assert said.out.count("| stored ") == 1 and "stored-seed" not in said.out and "differ" not in said.err
 
 
 @pytest.mark.slow

@@ -59,6 +59,7 @@ def case(script, families, dtype, ranks, **flags):
         case("sft", "mixtral", "bf16", 1, **FSDP, activation_checkpointing=True),
         case("seq2seq_ft", "t5", "bf16", 2, **FSDP, beams=2),
         case("rank_ft", "t5", "fp16", 2),
+        case("examples.forks.context_kd", "llama llama", "bf16", 2, **FSDP, max_teacher_prompt_length=16),
     ],
 )
 def test_a_run_takes_the_fast_paths_and_agrees_with_the_cpu(tiny, tmp_path, script, families, dtype, ranks, own):
@@ -80,6 +81,24 @@ def test_a_run_takes_the_fast_paths_and_agrees_with_the_cpu(tiny, tmp_path, scri
         slack = 3 if name == "grad_norm" else 1
         expected = pytest.approx(metrics(cpu, name, split), rel=slack * ROUNDING[dtype])
         assert metrics(device, name, split) == expected, (name, split)
+
+
+@slow
+def test_scores_stored_on_the_device_train_as_the_cpus_do(tiny, tmp_path):
+    flags = flags_for("kd", ["llama", "gpt2"], tiny, tmp_path) | {"store_top_k": 4, "best_metric": "divergence"}
+    job = jobs.finish("examples.forks.stored_kd", tmp_path / "device", dtype="bf16", store=tmp_path / "a", **flags)
+    jobs.repeat_on_cpu(job, "examples.forks.stored_kd", tmp_path / "cpu", store=tmp_path / "b", **flags)
+    assert metrics(tmp_path / "device", "loss") == pytest.approx(metrics(tmp_path / "cpu", "loss"), rel=0.04)
+
+
+@slow
+@pytest.mark.parametrize("own", [LORA, OFFLOAD], ids=["lora", "offload"])
+def test_a_moving_teacher_on_the_device_agrees_with_the_cpu(tiny, tmp_path, own):
+    flags = flags_for("kd", ["llama", "llama"], tiny, tmp_path) | own | {"teacher": None, "ema_rate": 0.3}
+    flags |= {"teacher_system": "k l m", "max_teacher_prompt_length": 20}
+    job = jobs.finish("examples.forks.context_kd", tmp_path / "device", dtype="bf16", **flags)
+    jobs.repeat_on_cpu(job, "examples.forks.context_kd", tmp_path / "cpu", **flags)
+    assert metrics(tmp_path / "device", "loss") == pytest.approx(metrics(tmp_path / "cpu", "loss"), rel=0.04)
 
 
 @slow
