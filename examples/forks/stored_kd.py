@@ -215,13 +215,14 @@ class Store:
         if k >= len(student.tokenizer):
             raise common.Mistake(f"--store-top-k must be under the tokenizer's {len(student.tokenizer)} tokens")
         vocabulary = json.dumps(sorted(student.tokenizer.get_vocab().items()))
-        wanted = {"--store-top-k": k, "--kd-temperature": args.kd_temperature, "encoder-decoder": student.seq2seq}
+        wanted: common.Row = {"--store-top-k": k, "--kd-temperature": args.kd_temperature}
+        wanted["encoder-decoder"] = student.seq2seq
         wanted["the tokenizer"] = _hash(vocabulary).hex()
         if teacher:
             wanted["the teacher"] = _hash(common.on_rank_zero(teacher.fingerprint)).hex()
             wanted["--dtype"] = str(teacher.dtype)
 
-        new = {"format_version": STORE_VERSION, "teacher": args.teacher, "made_for": wanted}
+        new: common.Row = {"format_version": STORE_VERSION, "teacher": args.teacher, "made_for": wanted}
         self.header = common.on_rank_zero(self._read_header) or new
         for name, value in wanted.items():
             if self.header["made_for"][name] != value:
