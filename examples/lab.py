@@ -22,6 +22,8 @@ from _lab.running import run, score
 
 import common
 
+PROMPT = "--prompt-init {text} --prompt-lr 3e-4"
+
 # A method is a script, its flags, and what it trains on: the few labelled rows, or all the prompts without answers.
 METHODS = {
     "more-sft": ("sft.py", "", "labelled"),
@@ -31,7 +33,13 @@ METHODS = {
     "seqkd": ("kd.py", "--seqkd", "prompts"),
     "gkd": ("kd.py", "--loss jsd --on-policy 1", "prompts"),
     "on-policy": ("kd.py", "--loss reverse_kl --on-policy 1", "prompts"),
-    "promptkd": ("promptkd.py", "--prompt-init {text} --prompt-lr 3e-4", "prompts"),
+    "promptkd": ("promptkd.py", PROMPT, "prompts"),
+    # PromptKD with one thing changed. With no prompt at all, it is on-policy.
+    "no-anchor": ("promptkd.py", PROMPT + " --base-coef 0", "prompts"),
+    "long-prompt": ("promptkd.py", PROMPT + " --prompt-length 20", "prompts"),
+    "random-prompt": ("promptkd.py", PROMPT + " --prompt-init random", "prompts"),
+    "fast-prompt": ("promptkd.py", PROMPT + " --prompt-lr 1e-2", "prompts"),
+    "plain-teacher": ("promptkd.py", PROMPT + " --teacher {out}/plain-teacher/final", "prompts"),
 }
 
 
@@ -40,9 +48,9 @@ class Args:
     train: tuple[str, ...] = common.flag((), "rows of prompt and completion, or E2E's CSV (default: the grammar's)")
     test: tuple[str, ...] = common.flag((), "the same (default: prompts held out of --train)")
     out: str = common.flag("runs/lab", "the folder of the rows, the runs, the table and the pictures")
-    labelled: int = common.flag(300, "how many rows' answers the students may see", low=1)
-    methods: tuple[str, ...] = common.flag(tuple(METHODS), "those to compare with SFT")
-    steps: int = common.flag(400, "of each method", low=2)
+    labelled: int = common.flag(60, "how many rows' answers the students may see", low=1)
+    methods: tuple[str, ...] = common.flag(("kd", "reverse-kl", "on-policy", "promptkd"), f"of {', '.join(METHODS)}")
+    steps: int = common.flag(300, "of each method", low=2)
     rates: tuple[float, ...] = common.flag((0.01,), "learning rates; each method takes its best on the dev rows")
     seeds: int = common.flag(1, "how many students each method trains", low=1)
 
@@ -79,7 +87,8 @@ class Lab:
             words += ["--train", self.rows / "prompts.jsonl"]
         words += [f"--steps {steps} --lr {rate} --seed {seed} --batch-size 16 --schedule cosine --eval-every 0"]
         words += [flags.format(text=shlex.quote(self.text), out=shlex.quote(str(self.out)))]
-        return run(script, self.students / name / f"steps-{steps}-lr-{rate:g}-seed-{seed}", *words)
+        origin = f"seed-{seed}" if name == "sft" else f"after-{start.parent.name}"
+        return run(script, self.students / name / f"steps-{steps}-lr-{rate:g}-{origin}", *words)
 
     def tune(self, name: str, method: tuple[str, str, str], starts: list[Path], lengths: Sequence[int]) -> list[Path]:
         """Choose the length and the rate by the first seed's greedy dev score. Returns every seed's run with those."""

@@ -45,9 +45,9 @@ def make_table(methods: Runs, baseline: str, test: Path, metric: str) -> str:
             cells.append("" if name == baseline else _gain(ours, theirs[temperature]))
         diversity = _by_prompt(runs, test, 1, "diversity")
         losses = [score(run, test, 0).means["loss"] for run in runs]
-        costs = [float((run / "cpu_seconds.txt").read_text()) for run in runs]
+        costs = [float(path.read_text()) for run in runs for path in run.glob("cpu_seconds.txt")]
         cells.append(_mean_and_deviation(diversity.mean(1).tolist()))
         cells.append(_mean_and_deviation(losses, digits=2))
-        cells.append(f"{fmean(costs):.0f}")
+        cells.append(f"{fmean(costs):.0f}" if costs else "")  # A kill just after a run's end leaves it no time.
         lines.append("| " + " | ".join(cells) + " |")
     return "\n".join(lines) + "\n"
