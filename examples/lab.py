@@ -9,9 +9,10 @@ Each run has a folder under --out, so the same command resumes the lab, and anot
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for common
@@ -22,6 +23,8 @@ from _lab.running import run, score
 
 import common
 
+Method = tuple[str, str, str]
+Grid = Iterable[tuple[int, float]]  # of steps and rates
 PROMPT = "--prompt-init {text} --prompt-lr 3e-4"
 
 # A method is a script, its flags, and what it trains on: the few labelled rows, or all the prompts without answers.
@@ -52,6 +55,7 @@ class Args:
     methods: tuple[str, ...] = common.flag(("kd", "reverse-kl", "on-policy", "promptkd"), f"of {', '.join(METHODS)}")
     steps: int = common.flag(300, "of each method", low=2)
     rates: tuple[float, ...] = common.flag((0.01,), "learning rates; each method takes its best on the dev rows")
+    sft_rates: tuple[float, ...] = common.flag((0.01,), "the same for SFT, which also tries 1/2, 1 and 2 times --steps")
     seeds: int = common.flag(1, "how many students each method trains", low=1)
 
 
@@ -76,7 +80,7 @@ class Lab:
         second = ["--model", plain / "final", "--train", self.rows / "stray.jsonl", "--epochs 1 --lr 1e-3"]
         return run("sft.py", self.out / "teacher", *both, *second)
 
-    def train(self, name: str, method: tuple[str, str, str], start: Path, steps: int, rate: float, seed: int) -> Path:
+    def train(self, name: str, method: Method, start: Path, steps: int, rate: float, seed: int) -> Path:
         script, flags, source = method
         words: list[object] = ["--model", start]
         if script != "sft.py":
@@ -90,14 +94,13 @@ class Lab:
         origin = f"seed-{seed}" if name == "sft" else f"after-{start.parent.name}"
         return run(script, self.students / name / f"steps-{steps}-lr-{rate:g}-{origin}", *words)
 
-    def tune(self, name: str, method: tuple[str, str, str], starts: list[Path], lengths: Sequence[int]) -> list[Path]:
+    def tune(self, name: str, method: Method, starts: list[Path], grid: Grid) -> list[Path]:
         """Choose the length and the rate by the first seed's greedy dev score. Returns every seed's run with those."""
         dev = {}
-        for steps in lengths:
-            for rate in self.args.rates:
-                trained = self.train(name, method, starts[0], steps, rate, seed=0)
-                dev[steps, rate] = score(trained, self.rows / "dev.jsonl", 0).means[self.metric]
-                print(f"{name}, {steps} steps at {rate:g}: dev {self.metric} {dev[steps, rate]:.1f}", flush=True)
+        for steps, rate in grid:
+            trained = self.train(name, method, starts[0], steps, rate, seed=0)
+            dev[steps, rate] = score(trained, self.rows / "dev.jsonl", 0).means[self.metric]
+            print(f"{name}, {steps} steps at {rate:g}: dev {self.metric} {dev[steps, rate]:.1f}", flush=True)
         steps, rate = max(dev, key=dev.__getitem__)
         return [self.train(name, method, start, steps, rate, seed) for seed, start in enumerate(starts)]
 
@@ -124,10 +127,10 @@ def main(args: Args) -> None:
     # SFT on few rows is easy to undertrain or to overtrain, so its length is tuned as well as its rate.
     untrained = [lab.out / f"untrained/student-{seed}" for seed in range(args.seeds)]
     lengths = [args.steps // 2, args.steps, args.steps * 2]
-    runs["sft"] = lab.tune("sft", METHODS["more-sft"], untrained, lengths)
+    runs["sft"] = lab.tune("sft", METHODS["more-sft"], untrained, product(lengths, args.sft_rates))
     starts = [trained / "final" for trained in runs["sft"]]
     for name in args.methods:
-        runs[name] = lab.tune(name, METHODS[name], starts, [args.steps])
+        runs[name] = lab.tune(name, METHODS[name], starts, product([args.steps], args.rates))
 
     test = lab.rows / "test.jsonl"
     text = table.make_table(runs, "sft", test, lab.metric)

@@ -3,14 +3,16 @@
 import csv
 import json
 import re
+from pathlib import Path
 from statistics import fmean
 
 import pytest
-from helpers import metrics, read_lines, results, write_rows
+from helpers import ROOT, metrics, random_rows, read_lines, results, write_rows
 
 import common
 from examples import lab
-from examples.lab import grammar, rows
+
+grammar, rows = lab.grammar, lab.rows
 
 
 def e2e_csv(path, count, start=0):
@@ -102,6 +104,27 @@ def test_the_table_is_of_the_runs_that_dev_chose(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(common.Run, "log", lambda *_: pytest.fail("a finished run was trained again"))
     lab.main(args)
     assert (students / "table.md").read_text() == table
+    (tmp_path / "my lab/teacher/cpu_seconds.txt").unlink()  # as after a kill at the very end of that run
+    lab.main(args)
+    assert re.search(r"^\| teacher .* \|  \|$", (students / "table.md").read_text(), re.MULTILINE)
+
+
+EXERCISES = re.findall(r"```diff\n# (.*)\n-(.*)\n\+(.*)\n```", (ROOT / "docs/tutorial.md").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_an_exercise_of_the_tutorial_changes_what_its_script_learns(number, tiny, tmp_path):
+    script, old, new = EXERCISES[number]
+    source = (ROOT / script).read_text("utf-8")
+    assert source.count(old + "\n") == 1
+    fork = tmp_path / "fork.py"
+    fork.write_text(source.replace(old + "\n", new + "\n"), "utf-8")
+    train = write_rows(tmp_path / "rows.jsonl", random_rows(4))
+    flags = ["--teacher", Path(tiny(seed=1)), "--student", Path(tiny()), "--train", Path(train)]
+    flags += ["--steps 4 --lr 0.01 --eval-every 0 --max-new-tokens 8", "--on-policy 1" if number == 1 else ""]
+    ours = metrics(lab.run(str(fork), tmp_path / "ours", *flags), "loss")
+    theirs = metrics(lab.run(script, tmp_path / "theirs", *flags), "loss")
+    assert len(ours) == 4 and ours != pytest.approx(theirs, rel=1e-3)
 
 
 @pytest.mark.slow
