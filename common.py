@@ -35,7 +35,7 @@ from _common.data.files import read_rows
 from _common.data.judging import checks_value, judge, judge_all, parse_number, same_value
 from _common.data.layouts import COT_MARKER
 from _common.data.programs import run_program
-from _common.data.retelling import Reteller
+from _common.data.retelling import Reteller, retold
 from _common.data.scores import Prediction, gather_predictions, mean_scores, predict, rouge, score_text, words
 from _common.data.seqkd import answered_by
 from _common.data.splits import Data, Split, load_data, load_split, step_indices
@@ -120,6 +120,7 @@ __all__ = [
     "predict",
     "rank",
     "read_rows",
+    "retold",
     "rouge",
     "run_program",
     "same_value",
@@ -352,7 +353,7 @@ def pair_models(teacher: Model, student: Model) -> None:
     if difference:
         raise Mistake(
             f"the tokenizers of --teacher and --student differ, so their logits can't be compared: {difference}. "
-            "Choose models that share one, or go through text with kd.py --seqkd"
+            "Choose models that share one, go through text with kd.py --seqkd, or use examples/forks/cross_tokenizer.py"
         )
     if _vocabulary(teacher) != _vocabulary(student):
         teacher.width = student.width = len(student.tokenizer)
@@ -392,6 +393,13 @@ class Logits(_Pair):
             raise Mistake(f"{self.model.name} doesn't show us its hidden states")
         return self._states
 
+    def at(self, positions: Tensor) -> Logits:
+        """Those at some of the N positions, in any order and as often as they are named."""
+        logits = Logits(self.hidden[positions], self.model)
+        if self._states is not None:
+            logits._states = self._states[positions]
+        return logits
+
 
 def _source(argument: Logits | Tensor, learns: bool) -> Source:
     if not isinstance(argument, Logits):
@@ -402,6 +410,10 @@ def _source(argument: Logits | Tensor, learns: bool) -> Source:
     return Source(argument.hidden.detach(), head.detached())
 
 
+def _widest(*arguments: Logits | Tensor) -> int:
+    return max(_vocabulary(logits.model) for logits in arguments if isinstance(logits, Logits))
+
+
 def chunked(function: Callable[..., dict[str, Tensor]], learner: Logits, *fixed: Logits | Tensor) -> dict[str, Tensor]:
     """Sum `function(learner, *fixed)` over all positions, with only a chunk of the logits in memory at a time.
 
@@ -410,14 +422,14 @@ def chunked(function: Callable[..., dict[str, Tensor]], learner: Logits, *fixed:
     """
     head = Head(learner.model._net, learner.model.width)
     others = [_source(argument, learns=False) for argument in fixed]
-    return sum_chunks(function, learner.hidden, head, others, _vocabulary(learner.model))
+    return sum_chunks(function, learner.hidden, head, others, _widest(learner, *fixed))
 
 
 def per_position(function: Function, learner: Logits, *fixed: Logits | Tensor) -> dict[str, Tensor]:
     """Like `chunked`, but it gives each value at every position, [N], and all carry gradient. It is slower."""
     sources = [_source(learner, learns=True)]
     sources += [_source(argument, learns=False) for argument in fixed]
-    return join_chunks(function, sources, _vocabulary(learner.model))
+    return join_chunks(function, sources, _widest(learner, *fixed))
 
 
 # --- Starting a script ---

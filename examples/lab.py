@@ -37,6 +37,11 @@ METHODS = {
     "gkd": ("kd.py", "--loss jsd --on-policy 1", "prompts"),
     "on-policy": ("kd.py", "--loss reverse_kl --on-policy 1", "prompts"),
     "promptkd": ("promptkd.py", PROMPT, "prompts"),
+    "minillm": ("examples/forks/minillm.py", "", "prompts"),
+    "distillm": ("examples/forks/distillm.py", "--share 0.4 --buffer-size 256", "labelled"),
+    "distillm2": ("examples/forks/distillm.py", "--method distillm2", "prompts"),
+    "stored": ("examples/forks/stored_kd.py", "--store {students}/store", "labelled"),
+    "cross-tokenizer": ("examples/forks/cross_tokenizer.py", "", "prompts"),
     # PromptKD with one thing changed. With no prompt at all, it is on-policy.
     "no-anchor": ("promptkd.py", PROMPT + " --base-coef 0", "prompts"),
     "long-prompt": ("promptkd.py", PROMPT + " --prompt-length 20", "prompts"),
@@ -56,6 +61,7 @@ class Args:
     steps: int = common.flag(300, "of each method", low=2)
     rates: tuple[float, ...] = common.flag((0.01,), "learning rates; each method takes its best on the dev rows")
     sft_rates: tuple[float, ...] = common.flag((0.01,), "the same for SFT, which also tries 1/2, 1 and 2 times --steps")
+    vocabulary: int = common.flag(0, "size of a tokenizer of the students' own; 0 is the teacher's")
     seeds: int = common.flag(1, "how many students each method trains", low=1)
 
 
@@ -69,7 +75,12 @@ class Lab:
         pairs = rows.write_rows(self.rows, train, rows.read_answers(args.test))
         self.text = pairs[0][1]  # for PromptKD's soft prompt to start from
         self.students = self.out / f"{args.labelled}-rows"
-        models.make_models(self.out / "untrained", pairs, args.seeds)
+        self.untrained = self.out / "untrained"
+        models.make_teacher(self.untrained, pairs)
+        if args.vocabulary:
+            self.students = self.out / f"{args.labelled}-rows-{args.vocabulary}-tokens"
+            self.untrained = self.out / f"untrained-{args.vocabulary}-tokens"
+        models.make_students(self.untrained, pairs, args.seeds, args.vocabulary or models.VOCABULARY)
 
     def teacher(self) -> Path:
         """Four epochs on all the rows, and a fifth with stray words before the prompts."""
@@ -90,7 +101,8 @@ class Lab:
         else:
             words += ["--train", self.rows / "prompts.jsonl"]
         words += [f"--steps {steps} --lr {rate} --seed {seed} --batch-size 16 --schedule cosine --eval-every 0"]
-        words += [flags.format(text=shlex.quote(self.text), out=shlex.quote(str(self.out)))]
+        fields = {"text": self.text, "out": self.out, "students": self.students}
+        words += [flags.format_map({field: shlex.quote(str(value)) for field, value in fields.items()})]
         origin = f"seed-{seed}" if name == "sft" else f"after-{start.parent.name}"
         return run(script, self.students / name / f"steps-{steps}-lr-{rate:g}-{origin}", *words)
 
@@ -125,7 +137,7 @@ def main(args: Args) -> None:
     runs = {"teacher": [lab.teacher()]}
 
     # SFT on few rows is easy to undertrain or to overtrain, so its length is tuned as well as its rate.
-    untrained = [lab.out / f"untrained/student-{seed}" for seed in range(args.seeds)]
+    untrained = [lab.untrained / f"student-{seed}" for seed in range(args.seeds)]
     lengths = [args.steps // 2, args.steps, args.steps * 2]
     runs["sft"] = lab.tune("sft", METHODS["more-sft"], untrained, product(lengths, args.sft_rates))
     starts = [trained / "final" for trained in runs["sft"]]

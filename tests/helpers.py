@@ -32,13 +32,15 @@ def word_tokenizer(vocabulary=VOCABULARY, start=False, end=False, eos="</s>", ch
     )
 
 
-def byte_tokenizer(chat_template=None, start=False):
-    """Spells any text, a byte at a time."""
+def byte_tokenizer(chat_template=None, start=False, merges=()):
+    """Spells any text, a byte at a time but for its `merges`, such as "a b". These may span words."""
     from tokenizers import decoders
 
     alphabet = ["</s>", "<s>", "<eot>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet += [merge.replace(" ", "") for merge in merges]
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, [tuple(m.split()) for m in merges]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not merges)
+    core.decoder = decoders.ByteLevel()
     core.post_processor = processors.TemplateProcessing(single="<s> " * start + "$A", special_tokens=[("<s>", 1)])
     core.add_special_tokens(["<eot>"])
     return tf.PreTrainedTokenizerFast(

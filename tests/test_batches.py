@@ -38,3 +38,15 @@ def test_other_prompts_line_up_with_the_same_answers(tiny):
 def test_other_prompts_that_would_not_line_up_are_refused():
     with pytest.raises(common.Mistake, match="don't line up"):
         common.Batch([common.Example([3, 4], [5])], whole_prompt=True).with_prompts(lambda _: [3, 4, 6])
+
+
+def test_numbers_go_from_examples_to_positions_and_back():
+    examples = [common.Example([1, 2], [3, 4], learned=[1]), common.Example([5], [6])]
+    batch = common.Batch(examples)
+    numbers = batch.along_answers(lambda example: [example.prompt[i] for i in example.learned] + example.answer)
+    assert numbers.tolist() == batch.labels.tolist()
+    assert batch.by_example(numbers) == [(examples[0], [2, 3, 4]), (examples[1], [6])]
+    with pytest.raises(ValueError, match="3 numbers were given for 4"):
+        batch.along_answers(lambda example: example.answer)
+    nothing = common.Batch([])
+    assert nothing.by_example(nothing.along_answers(lambda example: 1 / 0)) == []

@@ -16,7 +16,7 @@ import seq2seq_ft
 import sft
 from _common.models.fast_paths import Decoding
 from _common.models.head import linear
-from examples.forks import context_kd, stored_kd
+from examples.forks import context_kd, cross_tokenizer, distillm, minillm, stored_kd
 
 EXAMPLES = examples_of(random_rows(12))
 
@@ -124,8 +124,11 @@ def test_the_copies_of_a_function_are_identical(name, scripts):
     }
 
 
-@pytest.mark.parametrize(("fork", "more"), [(context_kd, []), (stored_kd, ["total_variation", "skew_kl"])])
-def test_a_forks_copies_are_those_of_kd(fork, more):
-    names = ["kl", "mixture", "jsd", "pick", "_write_answers", "sample", "predict"]
-    for name in (*names, "load", "adamw", "learning_rate", "update", *more):
+@pytest.mark.parametrize("fork", [context_kd, stored_kd, minillm, distillm, cross_tokenizer])
+def test_a_forks_copies_are_those_of_kd(fork):
+    names = ["pick", "predict", "load", "adamw", "learning_rate", "update"]
+    names += [name for name in ("kl", "mixture", "jsd", "total_variation", "skew_kl") if hasattr(fork, name)]
+    if fork is not minillm:  # It samples from two models at once.
+        names += ["_write_answers", "sample"]
+    for name in names:
         assert inspect.getsource(getattr(fork, name)) == inspect.getsource(getattr(kd, name))

@@ -104,9 +104,10 @@ def test_the_table_is_of_the_runs_that_dev_chose(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(common.Run, "log", lambda *_: pytest.fail("a finished run was trained again"))
     lab.main(args)
     assert (students / "table.md").read_text() == table
-    (tmp_path / "my lab/teacher/cpu_seconds.txt").unlink()  # as after a kill at the very end of that run
+    for path in students.glob("sft/*/cpu_seconds.txt"):
+        path.unlink()  # as after a kill at the very end of that run
     lab.main(args)
-    assert re.search(r"^\| teacher .* \|  \|$", (students / "table.md").read_text(), re.MULTILINE)
+    assert re.search(r"^\| sft .* \|  \|$", (students / "table.md").read_text(), re.MULTILINE)
 
 
 EXERCISES = re.findall(r"```diff\n# (.*)\n-(.*)\n\+(.*)\n```", (ROOT / "docs/tutorial.md").read_text("utf-8"))

@@ -81,6 +81,13 @@ def test_a_stopped_run_resumes_to_the_same_losses(name, source):
     assert_resumed(case)
 
 
+def test_a_recipe_that_asks_for_the_papers_scoring_resumes_its_stopped_run():
+    case = RUNS["kd-seqkd"]
+    restore(case["out"])
+    pins.run(pins.module("kd"), [*case["words"], "--paper-scoring", "--out", case["out"]])
+    assert_resumed(case)
+
+
 @pytest.mark.slow
 def test_a_checkpoint_of_two_ranks_resumes_on_two_ranks():
     case = RUNS["sft-fsdp"]

@@ -340,9 +340,10 @@ def test_a_mistake_is_named_before_any_weights_load(job, tmp_path, monkeypatch, 
 def test_a_wrong_model_is_named(job, tiny, tmp_path, script):
     role, module = "student" if "kd" in script else "model", importlib.import_module(script)
     other_kind = tiny() if script.endswith("_ft") else tiny("t5")
-    for model, message in ((other_kind, "this script trains"), (tmp_path / "none", "can't load the model .*none")):
+    refusal = "this script trains|only one of --teacher and --student is an encoder-decoder"
+    for model, message in ((other_kind, refusal), (tmp_path / "none", "can't load the model .*none")):
         with pytest.raises(common.Mistake, match=message):
-            run(module, tmp_path / "run", **job(script) | {role: model})
+            run(module, tmp_path / "run", **job(script) | {role: model, "prompt_kl_weight": None})
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

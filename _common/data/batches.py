@@ -58,6 +58,20 @@ class Batch:
         numbers = to_device([number_of(example) for example in self._given], float32)
         return numbers[self.row]
 
+    def along_answers(self, numbers_of: Callable[[Example], Sequence[float]]) -> Tensor:
+        """Each example's numbers, one for each of its scored positions, end to end: [N]."""
+        numbers = [number for example in self._given for number in numbers_of(example)]
+        if len(numbers) != len(self._targets):
+            raise ValueError(f"{len(numbers)} numbers were given for {len(self._targets)} scored positions")
+        return to_device(numbers, float32)
+
+    def by_example(self, values: Tensor) -> list[tuple[Example, list[Any]]]:
+        """The reverse of `along_answers`: each example with its rows of `values`, on the host."""
+        parts: list[list[Any]] = [[] for _ in self._given]
+        for (row, _), value in zip(self._targets, values.tolist(), strict=True):
+            parts[row].append(value)
+        return list(zip(self._given, parts, strict=True))
+
     def per_answer(self, values: Tensor) -> Tensor:
         """The sum over each example's scored positions: [N] -> [B]."""
         return values.new_zeros(len(self._given)).index_add(0, self.row, values)

@@ -11,11 +11,18 @@ from .batches import Batch
 from .composing import Composed, compose
 from .examples import Example, remove_middle
 from .layouts import Reading
-from .spelling import ids_of
+from .spelling import ids_after, ids_of
 from .template import THINK
 from .tokens import Tokens
 
 _warn_once = cache(warn)
+
+
+def retold(example: Example, model: Tokens, answer: str = "") -> Example:
+    """The example's prompt, uncut, in a model's own template and tokens. `answer` follows it, with no end token."""
+    asked = compose(Reading(example.row), model).example
+    ids = ids_after(model.tokenizer, asked.text, asked.prompt, answer)
+    return replace(example, prompt=asked.prompt, answer=ids, text=asked.text, learned=[], cue=[])
 
 
 class Reteller:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Sequence
 from typing import Any
+
+from .known_words import known_words
 
 _PROBE = "a"
 _CONTEXT = 64  # characters: how much of a prompt can change the ids of what follows it
@@ -25,6 +28,8 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 def ids_of(tokenizer: Any, text: str) -> list[int]:
     """Without start or end tokens. The backend gives the same ids sooner, unless it is set to cut or pad."""
+    if id(tokenizer) in known_words:
+        return known_words[id(tokenizer)].ids(text)
     backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
     if backend is None or backend.truncation or backend.padding:
         return tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -51,6 +56,33 @@ def _rest(tokenizer: Any, start: list[int], text: str) -> list[int] | None:
         return None
     ids = ids_of(tokenizer, text)
     return ids[len(start) :] if ids[: len(start)] == start else None
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others in order as the characters from 256 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+def bytes_of_tokens(tokenizer: Any, not_text: Collection[int]) -> list[bytes] | None:
+    """By id, or None unless it is byte-level BPE. `decode` would ruin a token that holds part of a character."""
+    decoder = tokenizer.backend_tokenizer.decoder if tokenizer.is_fast else None
+    settings = json.loads(decoder.__getstate__()) if decoder else {"type": None}
+    if [step["type"] for step in settings.get("decoders", [settings])] != ["ByteLevel"]:
+        return None
+    alphabet = _byte_alphabet()
+    vocabulary = tokenizer.get_vocab()
+    added = tokenizer.get_added_vocab()
+    spellings = [b""] * (max(vocabulary.values()) + 1)
+    for token, index in vocabulary.items():
+        if index in not_text:
+            continue
+        if token in added or not set(token) <= alphabet.keys():
+            spellings[index] = token.encode()
+        else:
+            spellings[index] = bytes(map(alphabet.__getitem__, token))
+    return spellings
 
 
 def frame_of(tokenizer: Any, side: str) -> tuple[list[int], list[int]]:

@@ -15,7 +15,7 @@ from ..args import Args, ModelArgs
 from ..errors import Mistake, blame
 from ..ranks import warn
 from . import format_1
-from .spelling import frame_of
+from .spelling import bytes_of_tokens, frame_of
 from .template import Template
 
 
@@ -97,6 +97,16 @@ class Tokens:
         ids = [token for token in ids if token not in self._not_text]
         text = str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
         return self.template.text_of_reply(text)
+
+    def token_bytes(self) -> list[bytes]:
+        """The raw bytes of each token, by id. End, start and padding tokens have none."""
+        spellings = bytes_of_tokens(self.tokenizer, {*self._not_text, *self.stop_ids})
+        if spellings is None:
+            raise Mistake(
+                f"the tokenizer of {self.name} is not byte-level BPE, so its tokens have no bytes of their own. "
+                "Go through text, with kd.py --seqkd"
+            )
+        return spellings
 
     def single_token(self, word: str, option: str) -> int:
         """The id of a word that the flag `option` needs to be one token."""

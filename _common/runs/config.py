@@ -93,6 +93,8 @@ class Config:
         for name, value in self._own_flags().items():
             now[name] = now[name] or value
             before[name] = value or now[name]
+        if self.is_format_1:  # It knew only the papers' rules, so a recipe that asks for them may resume it.
+            before["paper_scoring"] = now["paper_scoring"]
         changes = []
         for name in self._binding:
             if before[name] != now[name]:

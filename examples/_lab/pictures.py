@@ -60,7 +60,7 @@ def _draw_by_rank(axes: Any, probs: dict[str, Tensor]) -> None:
 
 def cover_or_seek(runs: dict[str, Path], test: Path, path: Path) -> None:
     """The teacher beside a student of each KL: where it is least sure of the next token, and on average."""
-    tokenizer = AutoTokenizer.from_pretrained(runs["teacher"] / "final")
+    tokenizer: Any = AutoTokenizer.from_pretrained(runs["teacher"] / "final")
     texts = []
     for row in map(json.loads, test.read_bytes().splitlines()):
         texts.append((tokenizer.encode(row["prompt"]), tokenizer.encode(row["completion"][0])))

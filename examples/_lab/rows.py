@@ -19,7 +19,7 @@ def read_answers(files: Sequence[str]) -> Answers:
     renaming = common.DataArgs(columns=("prompt=mr", "completion=ref"))
     for where, row in common.read_rows(files, renaming):
         prompt = row.get("prompt", "")
-        completion = row.get("completion")
+        completion = row.get("completion", "")
         references = completion if isinstance(completion, list) else [completion]
         if not references or not all(isinstance(text, str) and text.strip() for text in [prompt, *references]):
             raise common.Mistake(f"{where}: the lab needs text in `prompt` and `completion`, or in `mr` and `ref`")

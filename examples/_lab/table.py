@@ -48,6 +48,7 @@ def make_table(methods: Runs, baseline: str, test: Path, metric: str) -> str:
         costs = [float(path.read_text()) for run in runs for path in run.glob("cpu_seconds.txt")]
         cells.append(_mean_and_deviation(diversity.mean(1).tolist()))
         cells.append(_mean_and_deviation(losses, digits=2))
-        cells.append(f"{fmean(costs):.0f}" if costs else "")  # A kill just after a run's end leaves it no time.
+        is_known = costs and name != "teacher"  # That took two runs. A kill just after a run's end leaves it no time.
+        cells.append(f"{fmean(costs):.0f}" if is_known else "")
         lines.append("| " + " | ".join(cells) + " |")
     return "\n".join(lines) + "\n"

@@ -60,6 +60,8 @@ def case(script, families, dtype, ranks, **flags):
         case("seq2seq_ft", "t5", "bf16", 2, **FSDP, beams=2),
         case("rank_ft", "t5", "fp16", 2),
         case("examples.forks.context_kd", "llama llama", "bf16", 2, **FSDP, max_teacher_prompt_length=16),
+        case("examples.forks.minillm", "qwen3 llama", "bf16", 2, **FSDP, round_batches=2, ratio_clip=1),
+        case("examples.forks.distillm", "llama gpt2", "fp16", 1, method="distillm2"),
     ],
 )
 def test_a_run_takes_the_fast_paths_and_agrees_with_the_cpu(tiny, tmp_path, script, families, dtype, ranks, own):
@@ -89,6 +91,19 @@ def test_scores_stored_on_the_device_train_as_the_cpus_do(tiny, tmp_path):
     job = jobs.finish("examples.forks.stored_kd", tmp_path / "device", dtype="bf16", store=tmp_path / "a", **flags)
     jobs.repeat_on_cpu(job, "examples.forks.stored_kd", tmp_path / "cpu", store=tmp_path / "b", **flags)
     assert metrics(tmp_path / "device", "loss") == pytest.approx(metrics(tmp_path / "cpu", "loss"), rel=0.04)
+
+
+@slow
+def test_a_teacher_with_another_tokenizer_on_the_device_agrees_with_the_cpu(tiny, tmp_path):
+    flags = flags_for("kd", ["llama", "gpt2"], tiny, tmp_path) | {"on_policy": 0, "best_metric": "divergence"}
+    flags |= {"teacher": tiny("llama", 1, spell={"merges": ("Ġ a", "Ġ b", "Ġ c")})}
+    flags |= {"student": tiny(spell={"merges": ("a Ġ", "Ġ c", "Ġc Ġ")})}
+    job = jobs.finish("examples.forks.cross_tokenizer", tmp_path / "device", dtype="bf16", **flags)
+    assert "but slower" not in job.said
+    jobs.repeat_on_cpu(job, "examples.forks.cross_tokenizer", tmp_path / "cpu", **flags)
+    for name, split in (("loss", "train"), ("divergence", "dev")):
+        expected = metrics(tmp_path / "cpu", name, split)
+        assert min(expected) > 0 and metrics(tmp_path / "device", name, split) == pytest.approx(expected, rel=0.04)
 
 
 @slow

@@ -1,0 +1,541 @@
+"""Distillation across tokenizers, by byte-prefix marginalisation (Wang et al., arXiv 2607.22334).
+
+The teacher reads the student's answer in its own tokens. Each token that it might say next gives its probability to the
+longest student token that its bytes begin with. That makes a target τ over the student's tokens and a residual ∅:
+
+    loss = KL(τ || q), as a mean over a step's answer tokens, where ∅ stands for all the tokens that τ leaves out
+
+    torchrun --nproc_per_node 8 cross_tokenizer.py --teacher TEACHER --student STUDENT --train rows.jsonl
+
+Shapes: B rows, N the student's answer positions, V its vocabulary and W the teacher's. s is [N, V], and t [N, W].
+Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
+"""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import MISSING, dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+if TYPE_CHECKING or (not __package__ and find_spec("common")):
+    import common  # the file beside this one
+elif __package__ and find_spec(".common", __package__):
+    from . import common
+else:
+    from plainkd import common  # the installed package, so that a fork is one file
+
+Schedule = Literal["constant", "linear", "cosine", "noam"]
+Answer = Literal["text", "number", "choice", "python"]
+Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"]
+Event = tuple[int, int, int]  # that the teacher's token at a position lies in a range of the alphabetical order
+
+
+@dataclass(kw_only=True)
+class Args(common.Args):
+    teacher: str = common.flag(MISSING, "Hub name or folder of the teacher, already fine-tuned")
+    student: str = common.flag(MISSING, "Hub name or folder of the student")
+    on_policy: float = common.flag(1.0, "share of the steps on the student's samples, and not on references", high=1)
+    keep_blanks: bool = common.flag(False, "put loss on tokens of only spaces and tabs too, as in indentation")
+    # Scoring
+    answer: Answer = common.flag("text", "how `accuracy` judges a prediction. python RUNS it, in no sandbox")
+    program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
+    best_metric: Metric = common.flag(
+        "rougeL", "the dev score that picks best/, or accuracy with --answer; loss and divergence skip generating"
+    )
+    no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
+    # The optimizer
+    lr: float = common.flag(1e-4, "peak learning rate")
+    schedule: Schedule = common.flag("cosine", "the rate's shape after warm-up")
+    warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
+    weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
+    betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
+    clip: float = common.flag(1.0, "largest gradient norm; 0 is no limit")
+    # Sampling
+    temperature: float = common.flag(1.0, "of sampling; 0 is greedy")
+    top_k: int = common.flag(0, "sample among the k likeliest tokens; 0 is all")
+    top_p: float = common.flag(1.0, "sample among the likeliest tokens that make up this share", low=1e-6, high=1)
+    repetition_penalty: float = common.flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
+    eval_seeds: tuple[int, ...] = common.flag((), "scores are the mean over these sampling seeds (default: --seed)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.answer != "text" and self.best_metric == "rougeL":
+            self.best_metric = "accuracy"  # ROUGE says nothing of a value.
+
+    @property
+    def generates_on_dev(self) -> bool:
+        return self.best_metric not in ("loss", "divergence")
+
+
+# --- Once for a pair of vocabularies ---
+
+
+class Bridge:
+    """`ours` and `theirs` are the bytes of each token of the student and of the teacher. Special tokens have none."""
+
+    def __init__(self, ours: list[bytes], theirs: list[bytes], our_end: int, their_ends: Sequence[int]) -> None:
+        self.ours = ours
+        self.theirs = theirs
+        self.residual = len(ours)  # ∅'s place in τ
+        self.ids = {spelling: token for token, spelling in enumerate(ours) if spelling}
+        self.longest = max(map(len, ours))
+        # In alphabetical order, the teacher's tokens that begin alike are one range.
+        order = sorted(range(len(theirs)), key=theirs.__getitem__)
+        self.alphabetical = [theirs[token] for token in order]
+        self.rank = common.to_device(np.argsort(order))  # [W]
+        # heads[first[w] + d] is the head of the teacher's token w without its first d bytes.
+        first = []
+        heads: list[int] = []
+        for token, spelling in enumerate(theirs):
+            first.append(len(heads))
+            if token in their_ends:
+                heads.append(our_end)
+            else:
+                heads += [self.head(spelling[depth:]) for depth in range(len(spelling) + 1)]
+        heads += [self.residual] * max(map(len, theirs))  # A short token is looked up at any depth, and masked.
+        self.first = common.to_device(first)
+        self.heads = common.to_device(heads)
+
+    def head(self, text: bytes) -> int:
+        """The longest of the student's tokens that `text` begins with."""
+        for length in range(len(text), 0, -1):
+            if text[:length] in self.ids:
+                return self.ids[text[:length]]
+        return self.residual
+
+    def begins_with(self, position: int, text: bytes) -> Event:
+        low = bisect_left(self.alphabetical, text)
+        high = bisect_right(self.alphabetical, text, key=lambda spelling: spelling[: len(text)])
+        return position, low, high
+
+    def equals(self, position: int, text: bytes) -> Event:
+        return position, bisect_left(self.alphabetical, text), bisect_right(self.alphabetical, text)
+
+
+# --- Once for an answer ---
+
+
+@dataclass
+class Link:
+    """Where one of the student's tokens begins, among the teacher's. ρ is the bytes of that one which come before."""
+
+    given: Event  # that the teacher's token there begins with ρ
+    depth: int  # the length of ρ
+    chain: list[int] = field(default_factory=list)  # if ours runs past it: the head of its rest, then longer matches
+    paths: list[list[Event]] = field(default_factory=list)  # for each longer match, how the teacher spells it
+
+
+def align(ours: Sequence[int], theirs: Sequence[int], offset: int, bridge: Bridge) -> list[Link]:
+    """Two spellings of one text. The teacher's has an end token, and begins at its position `offset`."""
+    words = [bridge.theirs[token] for token in theirs]
+    text = b"".join(words)
+    starts = [0, *accumulate(map(len, words))]
+
+    def holder(byte: int) -> int:
+        return bisect_right(starts, byte, hi=len(words)) - 1
+
+    links = []
+    here = 0
+    for token in ours:
+        j = holder(here)
+        rho = text[starts[j] : here]
+        link = Link(bridge.begins_with(offset + j, rho), len(rho))
+        border = starts[j + 1]
+        if here + len(bridge.ours[token]) > border:
+            link.chain.append(bridge.head(text[here:border]))
+            for stop in range(border + 1, min(len(text), here + bridge.longest) + 1):
+                if text[here:stop] in bridge.ids:
+                    last = holder(stop - 1)
+                    whole = [bridge.equals(offset + i, words[i]) for i in range(j, last)]
+                    link.paths.append([*whole, bridge.begins_with(offset + last, text[starts[last] : stop])])
+                    link.chain.append(bridge.ids[text[here:stop]])
+        links.append(link)
+        here += len(bridge.ours[token])
+    return links
+
+
+# --- The maths ---
+
+
+def _within(t: Tensor, low: Tensor, high: Tensor, bridge: Bridge) -> Tensor:
+    """The logits of the tokens in each position's range, and -∞ for the others."""
+    outside = (bridge.rank < low[:, None]) | (bridge.rank >= high[:, None])
+    return t.masked_fill(outside, -math.inf)
+
+
+def _log_probability(t: Tensor, low: Tensor, high: Tensor, *, bridge: Bridge) -> dict[str, Tensor]:
+    return {"event": _within(t, low, high, bridge).logsumexp(-1) - t.logsumexp(-1)}
+
+
+def longer_matches(t: common.Logits, links: Sequence[Link], bridge: Bridge) -> tuple[Tensor, Tensor]:
+    """The chains, [N, K + 1], and how likely the teacher is to spell each longer match, given ρ, [N, K]."""
+    most = max([len(link.paths) for link in links], default=0)
+    chains = [link.chain + [bridge.residual] * (most + 1 - len(link.chain)) for link in links]
+    factors = []
+    for n, link in enumerate(links):
+        for i, path in enumerate(link.paths):
+            factors += [(n * most + i, 1, *event) for event in path]
+            factors.append((n * most + i, -1, *link.given))
+    slot, power, position, low, high = common.to_device(factors).view(-1, 5).T
+    log_p = common.per_position(partial(_log_probability, bridge=bridge), t.at(position), low, high)["event"]
+    log_moved = log_p.new_full([len(links) * most], -math.inf).index_fill(0, slot, 0)
+    log_moved.index_add_(0, slot, power * log_p)
+    return common.to_device(chains).view(-1, most + 1), log_moved.exp().view(len(links), most)
+
+
+def target(t: Tensor, where: Tensor, chain: Tensor, moved: Tensor, bridge: Bridge) -> Tensor:
+    """τ, [N, V + 1]. `where`, [N, 3], is the range of the teacher's tokens that begin with ρ, and ρ's length."""
+    low, high, depth = where.T
+    p = _within(t, low, high, bridge).softmax(-1)
+    heads = bridge.heads[bridge.first + depth[:, None]]  # [N, W]
+    tau = p.new_zeros(len(p), bridge.residual + 1).scatter_add_(1, heads, p)
+    # The teacher needs several tokens for a longer match, so until now its probability lay with a shorter one.
+    tau.scatter_add_(1, chain[:, 1:], moved)
+    tau.scatter_add_(1, chain[:, :-1], -moved)
+    return tau.clamp(min=0)
+
+
+def kl_from_target(tau: Tensor, s: Tensor) -> Tensor:
+    """KL(τ || q), [N]. Where τ leaves no token out, ∅ is dropped."""
+    left_out = tau[:, :-1] == 0
+    log_q = s.log_softmax(-1)
+    log_q_residual = log_q.masked_fill(~left_out, -1e4).logsumexp(-1, keepdim=True)
+    residual = tau[:, -1:] * left_out.any(-1, keepdim=True)
+    tau = F.normalize(torch.cat([tau[:, :-1], residual], 1), p=1)
+    return (torch.xlogy(tau, tau) - tau * torch.cat([log_q, log_q_residual], 1)).sum(-1)
+
+
+def objective(
+    s: Tensor, t: Tensor, where: Tensor, chain: Tensor, moved: Tensor, counted: Tensor, *, bridge: Bridge
+) -> dict[str, Tensor]:
+    return {"loss": counted * kl_from_target(target(t, where, chain, moved, bridge), s)}
+
+
+# --- The teacher's side of a batch ---
+
+
+class Teacher:
+    def __init__(self, model: common.Model, student: common.Model, end: int, args: Args) -> None:
+        self.model = model
+        self.bridge = Bridge(student.token_bytes(), model.token_bytes(), end, model.stop_ids)
+        self.stop_ids = student.stop_ids
+        self.room = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
+        # Tokenizers cut indentation differently, and a student that follows the teacher's cuts breaks its code.
+        self.counts = [args.keep_blanks or not (text and text.strip(b" \t") == b"") for text in self.bridge.ours]
+
+    def reading(self, example: common.Example) -> common.Example | None:
+        """The prompt in the teacher's template and the answer in its tokens, if those spell the same bytes."""
+        spellings = [self.bridge.ours[token] for token in example.answer if token not in self.stop_ids]
+        text = b"".join(spellings)
+        told = common.retold(example, self.model, text.decode(errors="replace"))
+        respellings = [self.bridge.theirs[token] for token in told.answer]
+        told.answer.append(self.model.end_of_turn)
+        is_text = all(spellings + respellings) and not set(example.answer[:-1]) & set(self.stop_ids)
+        fits = len(told.prompt) + len(told.answer) <= self.room
+        return told if example.answer and is_text and fits and b"".join(respellings) == text else None
+
+    def pair(self, examples: Iterable[common.Example]) -> list[common.Example]:
+        """Those that the teacher can read, each with that reading in `columns`. Only the last reply carries loss."""
+        paired = []
+        for example in examples:
+            told = self.reading(example)
+            if told:
+                paired.append(example.with_answer(example.answer))
+                paired[-1].columns = example.columns | {"told": told}
+        return paired
+
+    def counted(self, example: common.Example) -> list[bool]:
+        return [self.counts[token] for token in example.answer]
+
+    def divergence(self, s: common.Logits, batch: common.Batch) -> Tensor:
+        """The sum of KL(τ || q) over a batch of paired examples."""
+        readings, links = [], []
+        offset = 0
+        for example in batch.examples:
+            if example.answer:  # A rank with no rows has a stand-in.
+                readings.append(example.columns["told"])
+                links += align(example.answer, readings[-1].answer, offset, self.bridge)
+                offset += len(readings[-1].answer)
+        places = common.to_device([(*link.given, link.depth) for link in links]).view(-1, 4)
+        with torch.no_grad():
+            t = self.model(common.Batch(readings))
+            chain, moved = longer_matches(t, links, self.bridge)
+        losses = partial(objective, bridge=self.bridge)
+        counted = batch.along_answers(self.counted)
+        return common.chunked(losses, s, t.at(places[:, 0]), places[:, 1:], chain, moved, counted)["loss"]
+
+
+# --- Sampling ---
+
+
+def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
+    """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
+    penalty = args.repetition_penalty
+    if penalty != 1:
+        seen = logits.gather(1, history)
+        lowered = torch.where(seen > 0, seen / penalty, seen * penalty)
+        logits = logits.scatter(1, history, lowered)
+    if args.temperature == 0:
+        return logits.argmax(-1)
+    vocabulary = logits.shape[-1]
+    if 0 < args.top_k < vocabulary:
+        least = logits.topk(args.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least, -math.inf)
+    probs = (logits / args.temperature).softmax(-1)
+    if args.top_p < 1:
+        ranked, order = probs.sort(dim=-1, descending=True, stable=True)
+        beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
+        probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
+    cdf = probs.cumsum(-1, dtype=torch.float64)
+    drawn = uniform[:, None] * cdf[:, -1:]
+    tokens = torch.searchsorted(cdf, drawn, right=True)
+    return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
+
+
+def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
+    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end."""
+    answers = torch.full_like(uniform, -1, dtype=torch.long)
+    rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
+    running = torch.ones_like(rows, dtype=torch.bool)
+    tokens = None
+    for t in range(args.max_new_tokens):
+        logits = decoder.next_logits(tokens)
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
+        answers[rows, t] = tokens
+        running &= torch.isin(tokens, stop_ids, invert=True)
+        kept = decoder.drop_finished(running)
+        rows, running = rows[kept], running[kept]
+        tokens, uniform = tokens[kept], uniform[kept]
+        if len(rows) == 0:
+            break
+    ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
+    return answers.masked_fill(ends.cumsum(1) > ends, -1)
+
+
+def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
+    """An answer to each prompt, with its end token if it got there.
+
+    Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
+    """
+    limit = args.max_new_tokens
+    stop_ids = common.to_device(model.stop_ids)
+    answers = []
+    for prompts, decoder in model.decoders(examples, limit):  # all at once, if their cache fits in memory
+        draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
+        uniform = common.to_device(np.array(draws), torch.float64)
+        for tokens in _write_answers(decoder, uniform, stop_ids, args).tolist():
+            answers.append([token for token in tokens if token >= 0])
+    return answers
+
+
+# --- Training ---
+
+
+def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
+    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
+    if args.parallel == "fsdp":
+        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
+    else:
+        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
+
+
+def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
+    weights = list(weights)
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    vectors = [weight for weight in weights if weight.ndim <= 1]
+    groups = [
+        {"params": matrices, "weight_decay": args.weight_decay},
+        {"params": vectors, "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=args.betas, fused=True)
+
+
+def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
+    """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
+    warmup = int(args.warmup)
+    if args.warmup < 1:
+        warmup = round(args.warmup * total_steps)
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - 1 - warmup) / (total_steps - warmup)
+    shares = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
+    }
+    floor = 0.0
+    if args.schedule in ("cosine", "noam"):
+        floor = min(peak, 1e-7)
+    return floor + (peak - floor) * shares[args.schedule]
+
+
+def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
+    """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
+    weights = []
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+        weights += group["params"]
+    scaler.unscale_(optimizer)
+    norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+    return norm.item()
+
+
+def train_step(
+    student: common.Model,
+    teacher: Teacher,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    examples: Sequence[common.Example],
+    step: int,
+    lr: float,
+    args: Args,
+    run: common.Run,
+) -> common.Scores:
+    on_policy = np.random.default_rng([args.seed, step]).random() < args.on_policy  # one coin for all ranks
+    if on_policy:
+        answers = sample(student, examples, (args.seed, step), args)
+        run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
+        examples = list(map(common.Example.with_answer, examples, answers))
+    paired = teacher.pair(examples)
+    own_tokens = sum(sum(teacher.counted(example)) for example in paired)
+    counts = common.sum_over_ranks({"rows": len(examples), "paired": len(paired), "tokens": own_tokens})
+    tokens = max(1, counts["tokens"])
+    # Gradients are averaged over the ranks, so dividing by this makes a loss the mean over all the step's tokens.
+    tokens_per_rank = tokens / common.world_size()
+
+    sums = common.Sums()
+    for batch in student.accumulate(student.micro_batches(paired)):
+        s = student(batch, dropout=True)
+        loss = teacher.divergence(s, batch) + s.balancing_loss  # That is 0, unless it is a mixture of experts.
+        scaler.scale(loss / tokens_per_rank).backward()  # Here DDP or FSDP averages the gradients over the ranks.
+        sums.add(loss=loss)
+    grad_norm = update(optimizer, scaler, lr, args)
+
+    return {
+        "loss": common.sum_over_ranks(sums)["loss"] / tokens,
+        "lr": lr,
+        "grad_norm": grad_norm,
+        "on_policy": int(on_policy),
+        "tokens": int(counts["tokens"]),
+        "skipped": int(counts["rows"] - counts["paired"]),
+    }
+
+
+# --- Scoring ---
+
+
+def predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
+    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
+    prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
+    predictions = []
+    for seed in args.eval_seeds or [args.seed]:
+        answers = sample(model, prompts, (seed, 0), args)
+        scored = map(partial(common.predict, model=model, seed=seed), prompts, answers)
+        predictions += common.judge_all(list(scored), prompts, args)
+    return predictions
+
+
+def _cross_entropy(s: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    return {"loss": F.cross_entropy(s, labels, reduction="none")}
+
+
+@torch.no_grad()
+def evaluate(
+    student: common.Model, teacher: Teacher, split: common.Split, args: Args, generate: bool = True
+) -> tuple[common.Scores, list[common.Prediction]]:
+    """Cross-entropy and the divergence on the references, and the scores of the student's answers."""
+    losses, divergences = common.Sums(), common.Sums()
+    predictions = []
+    for examples in split.shares(args.eval_batch_size):
+        answered = [example for example in examples if example.answer or example.learned]
+        for batch in student.micro_batches(answered):
+            losses.add(**common.chunked(_cross_entropy, student(batch), batch.labels), tokens=batch.answer_tokens)
+        for batch in student.micro_batches(teacher.pair(answered)):
+            tokens = batch.along_answers(teacher.counted).sum()
+            divergences.add(divergence=teacher.divergence(student(batch), batch), tokens=tokens)
+        if generate:
+            predictions += predict(student, examples, args)
+    predictions = common.gather_predictions(predictions)
+    scores = common.token_means(losses) | common.token_means(divergences) | common.mean_scores(predictions)
+    return {"count": len(split)} | scores, predictions
+
+
+# --- The run ---
+
+
+def _score_baselines(run: common.Run, student: common.Model, teacher: Teacher, dev: common.Split, args: Args) -> None:
+    run.report_baseline("untrained", evaluate(student, teacher, dev, args, args.generates_on_dev)[0])
+    if args.generates_on_dev and args.parallel == "ddp":  # To decode, each rank needs the whole teacher.
+        predictions = []
+        for examples in dev.shares(args.eval_batch_size):
+            prompts = [common.retold(example, teacher.model) for example in examples]
+            fitting = [told for told in prompts if len(told.prompt) + args.max_new_tokens <= teacher.room]
+            predictions += predict(teacher.model, fitting, args)
+        run.report_baseline("teacher", common.mean_scores(common.gather_predictions(predictions)))
+
+
+def main(args: Args) -> None:
+    with common.Run("cross_tokenizer", args) as run:
+        student = common.Model(args.student, args)
+        frozen = common.Model(args.teacher, args, trained=False)
+        for model in (student, frozen):
+            model.width = len(model.token_bytes())  # A head may have rows that are no token.
+        encode = common.Encoder(student, args, needs_answer=args.on_policy < 1, needs_prompt=True)
+        data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
+        if args.check:
+            common.estimate_memory(data, student, frozen, samples=args.on_policy > 0)
+        run.begin(data, student, frozen)
+
+        is_plain = data.train and "prompt" in data.train[0].row
+        teacher = Teacher(frozen, student, student.tokenizer.eos_token_id if is_plain else student.end_of_turn, args)
+        if data.train:
+            first = data.train[0].with_answer([]) if args.on_policy == 1 else data.train[0]
+            common.show_example(first, student.tokenizer)
+            common.say(f"The teacher's prompt:\n  {common.retold(first, frozen).text!r}")
+        load(frozen, args)
+        load(student, args)
+        optimizer = adamw(student.weights.values(), args)
+        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
+        if data.dev and run.needs_baselines and not args.no_baselines:
+            _score_baselines(run, student, teacher, data.dev, args)
+
+        for step in run.steps(len(data.train), student.weights, [optimizer], scaler):
+            examples = data.train.step_share(step, args)
+            lr = learning_rate(args.lr, step, run.total_steps, args)
+            metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
+            run.log(step, metrics)
+            run.state["skipped"] = run.state.get("skipped", 0) + metrics["skipped"]
+            if metrics["skipped"] > args.batch_size / 2:
+                common.warn(f"step {step} skipped most of its answers; docs/cross_tokenizer.md lists the causes")
+            if data.dev and run.eval_due(step):
+                scores, predictions = evaluate(student, teacher, data.dev, args, args.generates_on_dev)
+                run.report_dev(step, scores, predictions, args.best_metric, student.save)
+            run.checkpoint(step)
+        if run.state.get("skipped"):
+            common.warn(f"{run.state['skipped']:,} answers were skipped, since the teacher couldn't read them")
+        run.save_final(student.save)
+
+        if data.tests and run.best:
+            load(student, args, run.best)
+        for name, split in data.tests.items():
+            scores, predictions = evaluate(student, teacher, split, args)
+            run.report_test(name, scores, predictions)
+        run.finish()
+
+
+if __name__ == "__main__":
+    common.launch(main, Args)
