@@ -18,7 +18,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for common
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # for _lab
 
-from _lab import grammar, models, rows, table
+from _lab import exposure, grammar, models, rows, table
 from _lab.running import run, score
 
 import common
@@ -61,6 +61,7 @@ class Args:
     steps: int = common.flag(300, "of each method", low=2)
     rates: tuple[float, ...] = common.flag((0.01,), "learning rates; each method takes its best on the dev rows")
     sft_rates: tuple[float, ...] = common.flag((0.01,), "the same for SFT, which also tries 1/2, 1 and 2 times --steps")
+    exposure_bias: bool = common.flag(False, "add a table of it, for each method's first student")
     vocabulary: int = common.flag(0, "size of a tokenizer of the students' own; 0 is the teacher's")
     seeds: int = common.flag(1, "how many students each method trains", low=1)
 
@@ -146,9 +147,13 @@ def main(args: Args) -> None:
 
     test = lab.rows / "test.jsonl"
     text = table.make_table(runs, "sft", test, lab.metric)
+    first = {name: seeds[0] for name, seeds in runs.items()}
+    if args.exposure_bias:
+        students = {name: trained for name, trained in first.items() if name != "teacher"}
+        text += "\n" + exposure.make_table(students, first["teacher"], test)
     (lab.students / "table.md").write_text(text, encoding="utf-8")
     print("\n" + text)
-    draw({name: seeds[0] for name, seeds in runs.items()}, test, lab.metric, lab.students)
+    draw(first, test, lab.metric, lab.students)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import csv
 import json
 import re
+import shutil
 from pathlib import Path
 from statistics import fmean
 
 import pytest
 from helpers import ROOT, metrics, random_rows, read_lines, results, write_rows
+from scipy import stats
 
 import common
 from examples import lab
@@ -138,3 +140,25 @@ def test_every_method_runs_and_the_pictures_are_drawn(tmp_path, monkeypatch):
         assert metrics(run, "step") == [1, 2]
         assert f"| {name} |" in (students / "table.md").read_text()
     assert {path.name for path in students.glob("*.png")} == {"temperature.png", "cover_or_seek.png"}
+
+
+@pytest.mark.slow
+def test_a_student_with_a_vocabulary_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(lab, "draw", lambda *_: None)
+    lab.main(toy(tmp_path, monkeypatch, methods=("seqkd", "cross-tokenizer"), vocabulary=270))
+    (run,) = (tmp_path / "my lab/6-rows-270-tokens/cross-tokenizer").glob("*seed-0")
+    sizes = [
+        json.loads((x / "final/config.json").read_text())["vocab_size"] for x in (run, tmp_path / "my lab/teacher")
+    ]
+    assert sizes[0] == 270 < sizes[1] and sum(metrics(run, "tokens")) > 0
+
+
+def test_exposure_bias_is_the_mean_of_ten_parts_with_students_interval(tiny, tmp_path):
+    for name, seed in (("teacher", 1), ("student", 0)):
+        shutil.copytree(tiny(seed=seed), tmp_path / name / "final")
+    test = Path(write_rows(tmp_path / "test.jsonl", random_rows(20)))
+    table = lab.exposure.make_table({"ours": tmp_path / "student"}, tmp_path / "teacher", test)
+    parts = results(tmp_path / "student.scores/exposure").values()
+    assert [part["count"] for part in parts] == [2] * 10
+    found = stats.ttest_1samp([part["exaccerr/16"] for part in parts], 0).confidence_interval()
+    assert f"| [{found.low:+.1f}, {found.high:+.1f}] |" in table

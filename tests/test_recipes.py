@@ -32,7 +32,7 @@ def promptkd(data):
     put(data / "dolly/raw.jsonl", made_up(1004, **fields))
     for name in ("dolly", "self-inst", "Vicuna", "sinst/11_", "uinst/11_"):
         put(data / name / "valid.jsonl", made_up(2, **fields))
-    return ["sft", "kd", "seqkd", "gkd", "promptkd", "teacher"], "uinst rougeL", {}
+    return ["sft", "kd", "seqkd", "gkd", "minillm", "promptkd", "teacher"], "uinst rougeL", {}
 
 
 def small(data):

@@ -5,6 +5,7 @@ from chats import case, chat, tokens, with_loss
 from helpers import read_lines, write_rows
 
 import common
+from _common.data import seqkd
 from _common.data.examples import marked_text
 from _common.data.seqkd import answered_by
 
@@ -92,3 +93,11 @@ def test_a_whole_file_of_format_1_needs_no_hash(tmp_path):
     before = distil(tmp_path, ROWS, "yes</s>", row_format=1)
     (tmp_path / "seqkd.json").unlink()
     assert distil(tmp_path, ROWS, "no</s>", row_format=1) == before
+
+
+def test_a_prompt_that_only_the_teachers_template_makes_too_long_is_named(tmp_path, capsys):
+    seqkd._warn_once.cache_clear()
+    row = {"messages": [{"role": "user", "content": "Hi"}]}
+    fits = len(tokens("plain").tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)["input_ids"])
+    distil(tmp_path, [row], "5<|end|>", teacher="system", max_prompt_length=fits)
+    assert "lose their middle" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..aliases import Row
 from ..args import Args
 from ..disk import FORMAT_VERSION, read_stored, sha256, write_json
 from ..errors import Mistake
-from ..ranks import gather, on_rank_zero, rank, say
+from ..ranks import gather, on_rank_zero, rank, say, warn
 from .composing import turns_of
 from .encoding import Encoder
 from .examples import Example
@@ -27,6 +27,8 @@ from .tokens import Tokens
 from .turns import without
 
 _WOULD_BE_READ = ("messages", "conversations", "prompt", "completion", "response", "output", "system", "tools")
+
+_warn_once = cache(warn)
 
 Write = Callable[[Any, Sequence[Example]], list[list[int]]]  # from a model and its prompts to an answer for each
 
@@ -92,7 +94,10 @@ def _prompt_for(encode: Encoder, example: Example) -> Example:
     row = example.row
     if "messages" in row:  # An empty reply holds the answer's place, in case the turn before it is a reply too.
         row = row | {"messages": [*row["messages"], {"role": "assistant", "content": ""}]}
-    (prompt,) = encode(row, False, Counter())
+    notes: Counter[str] = Counter()
+    (prompt,) = encode(row, False, notes)
+    if notes["with the prompt shortened"]:
+        _warn_once("as the teacher reads them, some prompts are over --max-prompt-length and lose their middle")
     return replace(prompt, place=example.place)
 
 

@@ -11,12 +11,13 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from ..aliases import Row
 from ..args import Args
 from ..errors import Mistake, blame
 
-_UNPACKING: Row = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}
+_UNPACKING: Row = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
 def _auto_class(config: Any, args: Args) -> Any:

@@ -33,5 +33,7 @@ compare kd.py kd "${supervised[@]}" --teacher "$OUT/teacher/best" --student "$ST
 compare kd.py seqkd "${supervised[@]}" --teacher "$OUT/teacher/best" --student "$STUDENT" --seqkd --kd-ratio 0.5
 # The table's GKD is reverse KL on the student's samples alone. GKD's own default is --loss jsd --on-policy 0.5.
 compare kd.py gkd "${on_policy[@]}" --loss reverse_kl --on-policy 1
+# MiniLLM stops at 5,000 updates. Its loss on plain text is left out; --plain-text adds it.
+compare examples/forks/minillm.py minillm "${on_policy[@]}" --batch-size 64 --lr 5e-6 --steps 5000 --eval-every 100
 compare promptkd.py promptkd "${on_policy[@]}" --teacher-dropout --exposure-bias
 report "$OUT/teacher" --reference teacher --baseline sft

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The comparison of docs/results.md: six methods at equal steps, in about an hour of one CPU core.
+# Six methods on real GPT-2s in about an hour of one CPU core: too few steps to rank them, but a check that all run.
 #
 #     LAUNCH=python TRAIN=dolly/train.jsonl.gz TEST=dolly/dev.jsonl bash examples/recipes/small.sh
 #
