@@ -174,6 +174,8 @@ class Model(Tokens):
         self._fp32 = fp32
         self._reteller: Reteller | None = None  # of a teacher whose template is not its student's
         self._group = [self]  # the models that read the same micro-batches
+        self._weight_counts = 0, 0  # trained and frozen
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours keep changing.
         with blame(name):
             weights.check(self, self.config, prefix_length)
         if args.check:  # Weights that have shapes and no values, to be counted.
@@ -207,6 +209,10 @@ class Model(Tokens):
         if not dist.is_initialized():
             join_ranks(store=dist.HashStore(), rank=0, world_size=1)
         net, structure = readying.read_on_rank_zero(lambda: self._read(folder, torch.device("cpu")))
+        if (
+            rank() > 0
+        ):  # transformers learns which outputs a model can give, such as its router's, only by building one.
+            weights.sketch_network(self, self.config, self.dtype)
         options = readying.fsdp_options(self.dtype, self.args.cpu_offload)
         for block in readying.receive_blocks(net):
             # The root holds the embedding and the head, which `chunked` needs after the forward pass has returned.
@@ -237,6 +243,8 @@ class Model(Tokens):
         trained = {key: weight for key, weight in self.all_weights.items() if weight.requires_grad}
         self.weights = trained or self.all_weights  # those to train, or all of a frozen model's
         self._frozen = not trained
+        trained_count = sum(weight.numel() for weight in trained.values())
+        self._weight_counts = trained_count, sum(weight.numel() for weight in net.parameters()) - trained_count
 
     def micro_batches(self, examples: Sequence[Example], whole_prompt: bool = False) -> list[Batch]:
         """This rank's examples, cut into passes as --micro-batch-tokens or --micro-batch-size says."""
@@ -249,7 +257,7 @@ class Model(Tokens):
     @property
     def token_budget(self) -> int:
         """Of one forward pass."""
-        return self.args.micro_batch_tokens or min(tokens_that_fit(model) for model in self._group)
+        return self.args.micro_batch_tokens or tokens_that_fit(self._group)
 
     def accumulate(self, batches: Sequence[T]) -> Iterator[T]:
         """Go through a step's micro-batches, after which the gradients are averaged over the ranks."""
@@ -265,11 +273,12 @@ class Model(Tokens):
             batch = self._reteller.batch(batch)
         if self._net.training != dropout:
             self._net.train(dropout)
-        if self._frozen and isinstance(self._net, FSDPModule):
-            self._net.reshard()  # No backward pass does this for it, and a script may have changed the shards.
+        if isinstance(self._net, FSDPModule):
+            self._net.reshard()  # A pass with no backward leaves the root gathered, and the shards may have changed.
         learns = torch.is_grad_enabled()
         forward = self._wrapped if learns else self._net
-        with readying.recomputed(self._net) if learns and self._saves_memory(batch) else nullcontext():
+        recomputes = learns and self._saves_memory(batch)
+        with readying.recomputed(self._net) if recomputes else nullcontext():
             output = forward(batch, prefix)
 
         logits = Logits(output.hidden, self)
@@ -334,10 +343,18 @@ class Model(Tokens):
 
     def save(self, folder: Path) -> None:
         """Write the model so that transformers loads it, or if its tuning can't be merged, so that we do."""
+        self._stop_if_ruined()
         copy = PlainCopy(self._structure, self.all_weights, torch.float32, torch.device("cpu"))
         copy.fill(wanted=rank() == 0)
         if rank() == 0:
             weights.save_network(copy.net, self, folder)
+
+    @torch.no_grad()
+    def _stop_if_ruined(self) -> None:
+        """Weights can be finite and yet so large that the logits aren't. With no dev rows, nothing else would tell."""
+        logits = self.head(self(Batch([Example([5, 3], [4, 6])])).hidden)
+        if not all(gather(bool(logits.isfinite().all()))):
+            stop("the trained model's logits are not finite, so it is not saved. Try a lower --lr.", status=1)
 
     def fingerprint(self) -> str:
         """A cheap hash of the weights that it starts from, and of its tokenizer and template."""

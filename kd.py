@@ -63,10 +63,12 @@ class Args(common.Args):
     seqkd: bool = common.flag(False, "train on the teacher's answers, generated once, in place of the references")
     # Scoring
     overlap_k: int = common.flag(8, "overlap@k is the share of the teacher's top k in the student's", low=1)
-    answer: Answer = common.flag("text", "how `accuracy` judges a prediction. python RUNS it, in no sandbox")
+    answer: Answer | None = common.flag(
+        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
+    )
     program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
     best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy with --answer; loss and divergence skip generating"
+        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
     )
     no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
     # The optimizer
@@ -85,7 +87,7 @@ class Args(common.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer != "text" and self.best_metric == "rougeL":
+        if self.answer not in (None, "text") and self.best_metric == "rougeL":
             self.best_metric = "accuracy"  # ROUGE says nothing of a value.
         if self.on_policy > 0 and self.ratio == 0:
             raise common.Mistake(
@@ -312,7 +314,8 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
         if len(rows) == 0:
             break
     ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
-    return answers.masked_fill(ends.cumsum(1) > ends, -1)
+    ends_before = ends.cumsum(1) - ends.long()
+    return answers.masked_fill(ends_before > 0, -1)
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
@@ -533,6 +536,8 @@ def _score_baselines(
         generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
         scores, _ = evaluate(teacher, None, dev, args, generate)
         run.report_baseline("teacher", scores)
+    else:
+        common.say("The teacher has other tokens, so it is no baseline here. Score it on its own, with --steps 0.")
 
 
 def main(args: Args) -> None:

@@ -59,10 +59,12 @@ class Args(common.Args):
     # Scoring
     exposure_bias: bool = common.flag(False, "report the ExAccErr curve of each --test, or else of the dev rows")
     exposure_samples: int = common.flag(3, "answers per prompt and model for --exposure-bias", low=1)
-    answer: Answer = common.flag("text", "how `accuracy` judges a prediction. python RUNS it, in no sandbox")
+    answer: Answer | None = common.flag(
+        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
+    )
     program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
     best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy with --answer; loss and divergence skip generating"
+        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
     )
     no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
     # The optimizers
@@ -81,7 +83,7 @@ class Args(common.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer != "text" and self.best_metric == "rougeL":
+        if self.answer not in (None, "text") and self.best_metric == "rougeL":
             self.best_metric = "accuracy"  # ROUGE says nothing of a value.
 
     @property
@@ -178,7 +180,8 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
         if len(rows) == 0:
             break
     ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
-    return answers.masked_fill(ends.cumsum(1) > ends, -1)
+    ends_before = ends.cumsum(1) - ends.long()
+    return answers.masked_fill(ends_before > 0, -1)
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
@@ -288,11 +291,10 @@ def train_step(
     sums = common.Sums()
     for batch in batches:
         with torch.no_grad():
-            fixed = [student(batch)]
-            if anchor > 0:
-                fixed.append(teacher(batch))
+            logits = student(batch)
+            bare = [teacher(batch)] if anchor > 0 else []
         prompted = teacher(batch, prefix=soft_prompt, dropout=args.teacher_dropout)
-        losses = common.chunked(objective, prompted, *fixed)
+        losses = common.chunked(objective, prompted, logits, *bare)
         loss = losses.pop("loss")
         scaler.scale(loss / tokens_per_rank).backward()
         sums.add(**losses, prompt_loss=loss)

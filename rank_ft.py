@@ -356,7 +356,8 @@ def _tell_twins_apart(rows: Iterable[common.Row]) -> None:
     repeats: Counter[str] = Counter()
     for row in rows:
         query = _query_of(row)
-        repeats[query] += row["label"] > last_label.get(query, math.inf)
+        if row["label"] > last_label.get(query, math.inf):
+            repeats[query] += 1
         last_label[query] = row["label"]
         row["list_id"] += repeats[query] << 32  # above the bits of the checksum
 

@@ -145,7 +145,8 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
         if len(rows) == 0:
             break
     ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
-    return answers.masked_fill(ends.cumsum(1) > ends, -1)
+    ends_before = ends.cumsum(1) - ends.long()
+    return answers.masked_fill(ends_before > 0, -1)
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:

@@ -56,9 +56,11 @@ def device() -> torch.device:
     return torch.device("cpu")
 
 
-def to_device(numbers: Any, dtype: torch.dtype = torch.long) -> torch.Tensor:
+def to_device(numbers: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A list or an array as a tensor on the device. The host doesn't wait for the GPU's earlier work to send it."""
     tensor = torch.as_tensor(numbers, dtype=dtype)
+    if dtype is None and tensor.numel() == 0:  # An empty list is taken for indices.
+        tensor = tensor.long()
     if device().type == "cuda":
         return tensor.pin_memory().to(device(), non_blocking=True)
     return tensor

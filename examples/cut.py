@@ -85,11 +85,20 @@ def _cut_config(config: Any, cut: Cut) -> None:
         entries = [stored[name][layer] for layer in cut.kept]
         setattr(config, name, entries)
         for kind in sorted(set(stored[name]) - set(entries)):
-            print(f"warning: no kept layer has {kind!r} in {name}. Another --layers may keep one", file=sys.stderr)
+            _warn_of_lost_kind(f"has {kind!r} in {name}")
     for name in filter(stored.get, _LAYER_NUMBERS):
         setattr(config, name, [new for new, old in enumerate(cut.kept) if old in stored[name]])
+        inside = {layer in stored[name] for layer in range(cut.depth)}
+        for lost in inside - {layer in stored[name] for layer in cut.kept}:
+            _warn_of_lost_kind(f"is {'among' if lost else 'outside'} its {name}")
     for name in filter(stored.get, _LEADING_COUNTS):
         setattr(config, name, sum(layer < stored[name] for layer in cut.kept))
+        if cut.kept[-1] < stored[name] < cut.depth:
+            _warn_of_lost_kind(f"lies past its {name}")
+
+
+def _warn_of_lost_kind(what: str) -> None:
+    print(f"warning: no kept layer {what}. Another --layers may keep one", file=sys.stderr)
 
 
 # --- The weights ---
@@ -167,6 +176,17 @@ def logit_difference(teacher: Any, student: Any, cuts: list[Cut]) -> float:
     return ((found - expected).abs().max() / expected.abs().max()).item()
 
 
+@torch.no_grad()
+def _check_cache(student: Any) -> None:
+    """A hybrid that has lost all its attention layers, for one, runs only without a cache."""
+    ids = torch.tensor([[3, 4]])
+    inputs = {"decoder_input_ids": ids} if student.config.is_encoder_decoder else {}
+    try:
+        student(input_ids=ids, use_cache=True, **inputs)
+    except (ValueError, IndexError, RuntimeError) as error:
+        raise Mistake(f"the student couldn't generate ({error}). Try another --layers") from None
+
+
 # --- The command ---
 
 
@@ -210,6 +230,7 @@ def write_student(args: argparse.Namespace) -> None:
                 f"the student's logits differ by {difference:.2g} from the teacher's without the dropped layers. "
                 f"A layer of {config.model_type} seems to depend on its number, so it can't be cut"
             )
+        _check_cache(student)
         folder.rename(out)
     print(f"Its logits are the teacher's without the dropped layers (relative difference {difference:.2g}).")
     print(f"{args.out} has {student.num_parameters():,} of the teacher's {teacher.num_parameters():,} parameters.")

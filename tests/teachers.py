@@ -49,4 +49,5 @@ def assert_ranks_change_nothing(script, folder, parallel, step, **flags):
     assert ended.statuses == [143, 143], ended.err
     finish(script.__name__, folder / "more", 3, **flags)
     for name, split in (("loss", "train"), ("grad_norm", "train"), ("divergence", "dev"), ("rougeL", "dev")):
-        assert metrics(folder / "more", name, split) == pytest.approx(metrics(one, name, split), rel=2e-3, abs=1e-5)
+        found, expected = metrics(folder / "more", name, split), metrics(one, name, split)
+        assert found == pytest.approx(expected, rel=2e-3, abs=1e-5), (name, found, expected)

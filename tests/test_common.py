@@ -169,3 +169,8 @@ def test_a_teacher_reads_and_answers_in_its_own_template(tiny, tmp_path):
     teacher.load()
     with teacher.decoder(common.Encoder(student, args)({"messages": chat}, False, Counter()), 1) as decoder:
         assert_close(decoder.next_logits(None), logits["teacher"][:1].float(), atol=1e-4, rtol=0)
+
+
+def test_to_device_keeps_fractions():
+    assert common.to_device([0.5, 1.5]).tolist() == [0.5, 1.5]
+    assert common.to_device([]).dtype == common.to_device([1]).dtype == torch.long

@@ -128,6 +128,18 @@ def test_both_prompts_are_the_chat_templates_own(tiny, row, ours, theirs):
     assert set(notes) <= {"with no answer"}
 
 
+def test_a_context_that_doesnt_arrive_is_refused_or_counted(tiny):
+    args = context_kd.Args(student="", teacher_system="Be brief.", teacher_template="{context} {prompt}")
+    row, notes = {"instruction": "why", "context": None}, Counter()
+    model = common.Model(tiny(spell={"chat_template": CHAT}), args)
+    context_kd.ContextEncoder(model, args, False, teacher=model)(row, True, notes)
+    assert notes["with an empty field in the teacher's prompt"] == 1
+    deaf = CHAT.replace("in messages", "in messages if m.role != 'system'")
+    model = common.Model(tiny(spell={"chat_template": deaf}), args)
+    with pytest.raises(common.Mistake, match="leaves --teacher-system out"):
+        context_kd.ContextEncoder(model, args, False, teacher=model)(row, True, notes)
+
+
 def test_a_field_that_the_teacher_reads_is_not_called_unread(given, tmp_path, capsys):
     rows = write_rows(tmp_path / "passages.jsonl", [{"prompt": "a", "passage": "b", "choices": "c"}])
     run(context_kd, tmp_path / "run", **given | {"train": rows, "teacher_template": "{passage} {prompt}", "steps": 1})
@@ -146,6 +158,7 @@ def test_check_shows_both_prompts_and_counts_those_too_long(given, tmp_path, cap
     ("flags", "message"),
     [
         ({"teacher_template": None}, "would know nothing more"),
+        ({"teacher_template": "Be brief."}, "needs a field"),
         ({"teacher_template": "{"}, "for a brace"),
         ({"teacher_template": "{hint}"}, "line 1: --teacher-template asks for {hint}"),
         ({"max_teacher_prompt_length": 600}, "--max-teacher-prompt-length 600"),

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import SMALL, byte_tokenizer, dense_logits, metrics, random_rows, reference, run, write_rows
+from helpers import SMALL, byte_tokenizer, dense_logits, metrics, random_rows, reference, results, run, write_rows
 from teachers import GOLDEN, assert_golden, assert_ranks_change_nothing, assert_resumes_exactly
 
 import common
@@ -28,7 +28,7 @@ def targets(monkeypatch):
     def find(t, ours, theirs, bridge):
         links = align(ours, theirs, 0, bridge)
         chain, moved = longer_matches(SimpleNamespace(at=t.__getitem__), links, bridge)
-        places = torch.tensor([(*link.given, link.depth) for link in links])
+        places = torch.tensor([(*link.given, link.depth, bridge.ours.index(b"")) for link in links])
         return target(t[places[:, 0]], places[:, 1:], chain, moved, bridge)
 
     return find
@@ -47,7 +47,7 @@ def given(tiny, tmp_path):
 
 def test_golden_targets_and_loss(targets):
     s, t = torch.tensor(BPM["student_logits"], requires_grad=True), torch.tensor(BPM["teacher_logits"])
-    tau = targets(t, BPM["student_ids"], BPM["teacher_ids"], Bridge(OURS, THEIRS, 9, [9]))
+    tau = targets(t, BPM["student_ids"], BPM["teacher_ids"], Bridge(OURS, THEIRS, [9]))
     torch.testing.assert_close(tau, torch.tensor(BPM["targets"]))
     assert_golden("bpm", kl_from_target(tau, s).mean(), s)
 
@@ -55,7 +55,7 @@ def test_golden_targets_and_loss(targets):
 def test_with_one_vocabulary_in_any_order_it_is_forward_kl(targets):
     s, t = torch.tensor(BPM["student_logits"], requires_grad=True), torch.tensor(BPM["teacher_logits"])[:, :10]
     order = random.Random(0).sample(range(10), 10)
-    bridge = Bridge(OURS, [OURS[i] for i in order], 9, [order.index(9)])
+    bridge = Bridge(OURS, [OURS[i] for i in order], [order.index(9)])
     tau = targets(t[:, order], BPM["student_ids"], list(map(order.index, BPM["student_ids"])), bridge)
     ours, plain = kl_from_target(tau, s).mean(), kd.kl(t, s).mean()
     assert ours.item() == pytest.approx(BPM["equal_tokenizers"])
@@ -122,7 +122,7 @@ def test_any_two_spellings_give_a_distribution_by_the_papers_rules(targets, seed
     )
     text = bytes(rng.choices(b"ab", k=rng.randint(1, 16)))
     our_ids, their_ids = spelt(text, ours, rng) + [0] * (seed % 2), spelt(text, theirs, rng) + [0]
-    t, bridge = 2 * torch.randn(len(their_ids), len(theirs)), Bridge(ours, theirs, 0, [0])
+    t, bridge = 2 * torch.randn(len(their_ids), len(theirs)), Bridge(ours, theirs, [0])
     tau = targets(t, our_ids, their_ids, bridge)
     torch.testing.assert_close(tau.sum(-1), torch.ones(len(tau)))
     torch.testing.assert_close(
@@ -203,7 +203,29 @@ def test_answers_that_the_teacher_cant_read_are_skipped_and_counted(given, tmp_p
 def test_a_row_too_long_for_the_teacher_is_skipped(tiny, given, tmp_path):
     rows = write_rows(tmp_path / "long.jsonl", [{"prompt": "a b " * n, "completion": "c"} for n in (1, 14)])
     given |= {"teacher": tiny(seed=1, spell={}, max_position_embeddings=40), "train": rows, "dev": rows}
-    assert metrics(run(cross_tokenizer, tmp_path / "run", on_policy=0, **given), "skipped") == [1, 1, 1]
+    out = run(cross_tokenizer, tmp_path / "run", on_policy=0, **given)
+    assert metrics(out, "skipped") == metrics(out, "skipped", "dev") == [1, 1, 1]
+    assert metrics(out, "count", "dev/teacher") == [1]
+
+
+def test_each_kind_of_row_is_taught_its_own_end_token(tiny, tmp_path):
+    """Taught by itself, a model's whole loss is in its two end tokens and its start token."""
+    folder = tiny(spell={"chat_template": CHAT})
+    plain = {"prompt": "a", "completion": "b"}
+    chat = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
+    flags = {"teacher": folder, "student": folder, "steps": 0, "max_prompt_length": 60}
+
+    def divergence(name, rows):
+        test = write_rows(tmp_path / f"{name}.jsonl", rows)
+        return results(run(cross_tokenizer, tmp_path / name, test=test, **flags))[name]["divergence"]
+
+    expected = []
+    for prompt, end, other in (("a", 0, 2), ("[user]a<eot>[assistant]", 2, 0)):
+        ids = byte_tokenizer().encode(prompt + "b")
+        q = dense_logits(reference(folder), [common.Example(ids[:-1], [ids[-1], end])]).softmax(-1)
+        ends = q[:, end] + q[:, other]
+        expected += (ends * (ends / q[:, end]).log() + q[:, 1] * (q[:, 1] / (q[:, 1] + q[:, other])).log()).tolist()
+    assert divergence("both", [plain, chat]) == pytest.approx(sum(expected) / 4, rel=1e-3)
 
 
 def test_it_resumes(given, tmp_path):

@@ -155,3 +155,11 @@ def test_the_command(tiny, tmp_path):
     done = execute([sys.executable, ROOT / "examples/cut.py", *argv(teacher=tiny(), layers=1, out="one")], cwd=tmp_path)
     assert done.returncode == 0 and "keeping 0." in done.stdout
     assert len(reference(tmp_path / "one").transformer.h) == 1
+
+
+def test_a_student_that_loses_its_only_attention_layer_is_refused(tmp_path, capsys):
+    sizes = {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8, "mamba_d_head": "auto"}
+    said = refusal(
+        capsys, tmp_path / "student", save(tmp_path / "teacher", "bamba", attn_layer_indices=[2], **sizes), layers=3
+    )
+    assert "no kept layer is among its attn_layer_indices" in said and "couldn't generate" in said

@@ -1,6 +1,7 @@
 """What is said of the rows at every start, and under --check."""
 
 import re
+from functools import partial
 
 import pytest
 from helpers import write_rows
@@ -93,3 +94,11 @@ def test_check_counts_the_prompts_that_are_also_trained_on(tiny, tmp_path, capsy
     out, err = capsys.readouterr()
     assert "2 of the 3 different prompts of leaky are also in --train, first in its row 2" in err
     assert "0 of the 1 different prompts of clean" in out
+
+
+@pytest.mark.parametrize(("budget", "warns"), [(8, True), (9, False)])
+def test_lost_prompts_are_a_warning_where_a_model_writes_the_answers(tiny, tmp_path, capsys, budget, warns):
+    rows = write_rows(tmp_path / "a.jsonl", lengthening_rows(10))
+    kind = partial(common.Encoder, needs_answer=False)
+    load_data(tiny, tmp_path, kind, train=(rows,), max_prompt_length=budget)
+    assert ("keeps only" in capsys.readouterr().err) == warns

@@ -97,3 +97,10 @@ def test_it_is_within_a_fifth_of_what_the_simulated_device_holds(tmp_path, name)
     peaks = json.loads(done.stdout.splitlines()[-1])
     print(name, peaks)
     assert peaks["estimated"] == pytest.approx(peaks["measured"], rel=0.2)
+
+
+def test_the_default_pass_leaves_room_for_the_weights(tmp_path, capsys):
+    rows = write_rows(tmp_path / "long.jsonl", [{"prompt": "a " * 100, "completion": "b " * 400}] * 64)
+    flags = {"model": config_only(tmp_path / "model", 2048, 16, 8192), "train": rows, "gpu_memory": 32}
+    _, printed = check(sft, tmp_path, capsys, **flags, max_prompt_length=128, max_new_tokens=512, batch_size=64)
+    assert "should fit as it is" in printed

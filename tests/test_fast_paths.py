@@ -63,3 +63,10 @@ def test_a_window_that_only_the_mask_knows_of_is_kept(tiny):
     folder = tiny("phimoe", sliding_window=6, num_local_experts=2)
     expected = dense_logits(reference(folder, torch.float32), EXAMPLES)
     assert_close(our_logits(load(folder), EXAMPLES), expected, atol=1e-4, rtol=0)
+
+
+def test_a_fault_in_the_heads_backward_pass_is_noticed_at_load(tiny, monkeypatch, capsys):
+    backward = Head.backward
+    monkeypatch.setattr(Head, "backward", lambda *args: 1.01 * backward(*args))
+    assert not load(tiny())._net.paths.head
+    assert "head's gradients differ" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """A fingerprint follows the weights, and not their place."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -58,3 +59,12 @@ def test_a_hub_name_is_read_from_the_cache(tiny, tmp_path, monkeypatch):
 def test_a_folder_without_weights_is_named(tmp_path):
     with pytest.raises(common.Mistake, match="can't read the weights of .* neither model.safetensors"):
         fingerprint(str(tmp_path))
+
+
+def test_it_changes_with_the_config_but_not_with_the_version_that_wrote_it(tiny, tmp_path):
+    path = shutil.copytree(tiny("llama"), tmp_path / "copy") / "config.json"
+    config = json.loads(path.read_text())
+    path.write_text(json.dumps(config | {"transformers_version": "9"}))
+    assert fingerprint(str(path.parent)) == fingerprint(tiny("llama"))
+    path.write_text(json.dumps(config | {"hidden_act": "relu"}))
+    assert fingerprint(str(path.parent)) != fingerprint(tiny("llama"))

@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 import torch
-from helpers import dense_kl, examples_of, metrics, random_rows, read_lines, reference, results, run, write_rows
+from helpers import dense_kl, examples_of, load, metrics, random_rows, read_lines, reference, results, run, write_rows
 from teachers import assert_golden, golden_logits
 
 import common
@@ -69,7 +69,7 @@ def test_what_needs_matching_positions_is_refused(tiny, rows, tmp_path):
 
 
 @pytest.mark.parametrize("script", [kd, promptkd])
-@pytest.mark.parametrize(("answer", "accuracy"), [("number", 50), ("text", 0)])
+@pytest.mark.parametrize(("answer", "accuracy"), [(None, 50), ("number", 50), ("text", 0)])
 def test_answer_judges_the_value_and_picks_the_best(tiny, tmp_path, monkeypatch, script, answer, accuracy):
     def reason(model, examples, *_):
         return [[*model.tokenizer.encode(f"So.{common.COT_MARKER}$1,200.0"), 0] for _ in examples]
@@ -80,3 +80,14 @@ def test_answer_judges_the_value_and_picks_the_best(tiny, tmp_path, monkeypatch,
     out = run(script, tmp_path / "run", answer=answer, max_prompt_length=64, max_new_tokens=64, **flags)
     assert results(out)["dev"]["accuracy"] == accuracy and (out / "best").exists()
     assert metrics(out, "accuracy", "dev/teacher") == [accuracy]
+
+
+def test_a_targets_forced_start_token_is_written_and_saved(tiny, rows, tmp_path):
+    folder = tiny("bart", tokenizer={"start": True})
+    model = load(folder)
+    examples = examples_of(random_rows(5), seq2seq=True)
+    answers = seq2seq_ft.sample(model, examples, (0, 0), seq2seq_ft.Args(model="", temperature=1, max_new_tokens=4))
+    answers += seq2seq_ft.beam_search(model, examples, seq2seq_ft.Args(model="", beams=2, max_new_tokens=4))
+    assert [answer[0] for answer in answers] == [1] * 10 and len({answer[1] for answer in answers}) > 1
+    model.save(tmp_path / "out")
+    assert reference(tmp_path / "out").generation_config.forced_bos_token_id == 1

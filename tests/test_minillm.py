@@ -153,6 +153,13 @@ def test_it_resumes_within_a_round_and_refuses_other_plain_text(given, tmp_path)
         run(minillm, tmp_path / "cut", **given)
 
 
+def test_an_epoch_trains_on_every_prompt(given, tmp_path, monkeypatch):
+    rows, backward = set(), minillm.answers_backward
+    monkeypatch.setattr(minillm, "answers_backward", lambda *a: rows.update(r["row"] for r in a[4]) or backward(*a))
+    given |= {"train": write_rows(tmp_path / "five.jsonl", random_rows(5)), "steps": None, "epochs": 1, "passes": 1}
+    assert len(metrics(run(minillm, tmp_path / "run", **given))) == 4 and rows == set(range(5))
+
+
 def test_check_counts_each_pass_and_dropout_is_refused(given, tmp_path, capsys):
     with pytest.raises(SystemExit, match="0"):
         run(minillm, tmp_path / "run", check=True, **given | {"steps": None, "epochs": 3})

@@ -550,3 +550,12 @@ def test_everything_fits_the_width_that_was_asked_for(made, drawn, width, inches
     assert ink.x0 >= 0 and ink.x1 <= inches and ink.y0 >= 0 and ink.y1 <= figure.get_figheight()
     legend = figure.legends[0].get_window_extent()
     assert not any(legend.overlaps(axes.get_tightbbox()) for axes in figure.axes)
+
+
+@pytest.mark.parametrize(("flags", "bold"), [({}, ["b"]), ({"paper_scoring": True}, []), ({"answer": "choice"}, [])])
+def test_accuracies_by_different_rules_get_no_bold(made, shown, flags, bold):
+    runs = made("a", [[1]], answer="number"), made("b", [[2]], lr=1, **flags)
+    for folder in runs:
+        path = Path(folder, "results.json")
+        path.write_text(path.read_text().replace("rougeL", "accuracy"))
+    assert best(shown(*runs, "--metric", "accuracy", "--format", "csv"), "my set accuracy") == bold

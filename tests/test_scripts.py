@@ -229,6 +229,33 @@ def test_a_last_step_that_ruins_the_model_is_not_done(job, tmp_path, capsys):
     assert not {"best", "final", "results.json"} & {path.name for path in (tmp_path / "run").iterdir()}
 
 
+def test_finite_weights_with_infinite_logits_are_not_saved(job, tiny, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        run(
+            sft,
+            tmp_path / "run",
+            **job("sft", model=tiny("llama"), lr=1e20, steps=1, eval_every=0, dev=None, test=None),
+        )
+    assert "logits are not finite" in capsys.readouterr().err
+    assert not {"final", "results.json"} & {path.name for path in (tmp_path / "run").iterdir()}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_check_reads_no_weights_and_writes_nothing(job, tmp_path, monkeypatch, capsys, script):
+    monkeypatch.setattr("_common.models.pretrained.read", lambda *_: pytest.fail("the weights were read"))
+    with pytest.raises(SystemExit, match="0"):
+        run(importlib.import_module(script), tmp_path / "run", check=True, **job(script))
+    said = capsys.readouterr().out
+    assert "4 steps" in said and "Estimated peak" in said and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("script", ["promptkd", "kd"])
+def test_sampled_answers_are_logged(job, tmp_path, script):
+    flags = job(script, steps=1) | ({"on_policy": 1} if script == "kd" else {})
+    lines = read_lines(run(importlib.import_module(script), tmp_path / "run", **flags) / "samples.jsonl")
+    assert len(lines) == 4 and {line["prompt"] for line in lines} < {row["prompt"] for row in random_rows(9)}
+
+
 def test_out_of_memory_says_what_to_lower(job, tmp_path):
     ended = spawn("sft", tmp_path / "run", fault=(exhaust_memory_in_step, 1), **job("sft"))
     assert ended.statuses == [1] and "--micro-batch-size" in ended.err and "Traceback" not in ended.err

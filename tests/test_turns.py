@@ -1,6 +1,7 @@
 """Conversations as people have them."""
 
 import json
+from collections import Counter
 
 import pytest
 from chats import case, chat, encode, shown, tokens, with_loss
@@ -83,6 +84,7 @@ def test_a_thought_under_any_name(name):
         ({"content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}, "'image_url'"),
         ({"tool_calls": [{"arguments": {}}]}, "needs a `name`"),
         ({"tool_calls": "add(2, 3)"}, "`tool_calls` is not JSON"),
+        ({"tool_calls": '{"name": "a", "name": "b"}'}, "'name' is given twice"),
         ({"role": "narrator"}, "'narrator'"),
         ({"role": None}, "role and content"),
     ],
@@ -90,3 +92,16 @@ def test_a_thought_under_any_name(name):
 def test_a_turn_that_cannot_be_read_is_refused_by_its_cause(fields, message):
     with pytest.raises(common.Mistake, match=message):
         encode(tokens("tools"), with_turn(chat("a", "b"), 1, **fields))
+
+
+@pytest.mark.parametrize("number", [1, 3])
+def test_a_turns_field_that_may_matter_is_named(number):
+    notes = Counter()
+    encode(tokens("plain"), with_turn(chat("a", "b", "c", "d"), number, loss_mask=0, images=[]), notes=notes)
+    assert [note for note in notes if "unread" in note] == ["unread field loss_mask"]
+
+
+def test_an_encoder_decoder_says_that_it_learns_only_the_last_reply():
+    notes = Counter()
+    encode(tokens("plain", seq2seq=True), chat("a", "b", "c", "d"), notes=notes)
+    assert any("reads but doesn't learn" in note for note in notes)

@@ -18,6 +18,7 @@ from helpers import (
     reference,
     run,
     tokenizer_flag,
+    write_rows,
 )
 from processes import finish
 from safetensors.torch import load_file, save_file
@@ -214,3 +215,22 @@ def test_experts_packed_in_four_bits_are_unpacked_to_train(small, tmp_path):
     assert_close(our_logits(model, EXAMPLES), dense_logits(plain, EXAMPLES), atol=1e-4, rtol=0)
     model.save(tmp_path / "out")
     assert_close(reference(tmp_path / "out", torch.float32).state_dict(), plain.state_dict())
+
+
+@pytest.mark.slow
+def test_every_rank_has_the_balancing_loss_under_fsdp(tiny, tmp_path):
+    """Each rank has one row, and the same one, so the cut changes nothing."""
+    twice = write_rows(tmp_path / "twice.jsonl", random_rows(1) * 2)
+    given = {"model": tiny("mixtral", output_router_logits=True, router_aux_loss_coef=1.0), "train": twice, "steps": 1}
+    finish("sft", tmp_path / "two", ranks=2, parallel="fsdp", **given)
+    one = run(sft, tmp_path / "one", **given)
+    assert metrics(tmp_path / "two", "loss") == pytest.approx(metrics(one, "loss"), rel=1e-4)
+
+
+@pytest.mark.parametrize(("budget", "warns"), [(16, False), (40, True)])
+def test_longrope_is_named_if_a_row_can_cross_its_border(tiny, tmp_path, capsys, budget, warns):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "original_max_position_embeddings": 32}
+    transformers.Phi3Config(rope_parameters=rope, **sizes).save_pretrained(tmp_path)
+    common.Model(str(tmp_path), common.Args(tokenizer=tiny(), max_prompt_length=budget, max_new_tokens=8))
+    assert ("over 32 tokens" in capsys.readouterr().err) == warns

@@ -15,7 +15,7 @@ from .layouts import Reading, alpaca_prompt
 from .spelling import framed, ids_after, ids_of, shared_length
 from .template import END_THINK
 from .tokens import Tokens
-from .turns import calls_in_text, instruction_as_turns
+from .turns import calls_in_text, instruction_as_turns, is_learnt
 
 
 @dataclass
@@ -87,9 +87,7 @@ def _compose_plain(reading: Reading, model: Tokens, finished: bool) -> Example:
     if has_end:
         example.references = [model.template.text_of_reply(text.rstrip()) for text in reading.answers]
     elif finished:
-        lead = model.template.lead
-        is_rendered = lead.strip() and text.endswith(lead)  # by the chat template, before it came here
-        example.answer.append(model.end_of_turn if is_rendered else model.tokenizer.eos_token_id)
+        example.answer.append(model.end_token(example))
     return example
 
 
@@ -112,6 +110,8 @@ def _compose_chat(reading: Reading, turns: list[Row], model: Tokens, finished: b
             example.references = [text, *reading.answers[1:]]
         if "reasoning_content" in reading.reply:
             composed.notes["unread field reasoning_content"] += 1
+        if any(earlier["role"] == "assistant" and is_learnt(earlier) for earlier in turns):
+            composed.notes["with earlier replies, which an encoder-decoder reads but doesn't learn"] += 1
         return composed
 
     if turn:

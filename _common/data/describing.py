@@ -45,6 +45,7 @@ def say_summary(name: str, sources: Sequence[str], summary: Summary, named: set[
         files[5:] = ["..."]
     say(f"{name} rows ({' '.join(files)}): {', '.join(counts)}")
     _say_share_kept(name, summary.notes)
+    _warn_of_dropped_prompts(name, summary)
     for note in summary.notes:
         if note.startswith(_UNREAD) and note not in named:
             named.add(note)
@@ -65,6 +66,13 @@ def _say_share_kept(name: str, notes: Counter[str]) -> None:
         if note.startswith(_LOST_TO) and lost:
             message += f"; {lost:,} are lost to {note.removeprefix(_LOST_TO)}"
     warn(f"{message}. --check gives the budgets that would keep 99% of the rows whole")
+
+
+def _warn_of_dropped_prompts(name: str, summary: Summary) -> None:
+    """Where a model writes the answers, there are no answer tokens to count."""
+    dropped = sum(number for note, number in summary.notes.items() if note.startswith("dropped"))
+    if not summary.notes[_ANSWER_TOKENS] and dropped > 0.1 * (summary.kept + dropped):
+        warn(f"{name} keeps only {summary.kept:,} of its {summary.kept + dropped:,} prompts; see --max-prompt-length")
 
 
 # --- Under --check ---

@@ -41,7 +41,7 @@ class Encoder:
             examples = self._answered(reading, training, finished, notes)
 
         columns = with_numbers(without(row, *reading.read))
-        for name in unread_fields(columns, self.args):
+        for name in unread_fields(reading, columns, self.args):
             notes[f"unread field {name}"] += 1
         for example in examples:
             example.columns = columns

@@ -33,7 +33,9 @@ _MAY_MATTER = {
     *("system", "system_prompt", "history", "tools", "functions", "documents", "chat_template_kwargs"),
     *("instruction", "input", "context", "passage", "choices", "options", "image", "images", "audio", "video"),
     *("reasoning", "reasoning_content", "thinking", "chosen", "rejected", "completion", "output", "weight", "loss"),
+    *("train", "mask", "loss_mask"),
 }
+_MAY_MATTER_IN_A_TURN = {"image", "images", "audio", "video", "mask", "loss_mask", "reasoning_details"}
 _ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
 _ENDS_IN_VALUE = re.compile(r"####[^\w\n]*\d[\d,.]*\s*$")
 _NO_FLAGS = DataArgs()
@@ -95,11 +97,13 @@ def read_row(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
     return reading
 
 
-def unread_fields(columns: Row, args: DataArgs) -> list[str]:
-    """Those of a row's other fields that look as if the model should have met them."""
+def unread_fields(reading: Reading, columns: Row, args: DataArgs) -> list[str]:
+    """Those of a row's other fields, and of its turns', that look as if the model should have met them."""
     named = (*template_fields(args.template), *template_fields(args.target))
-    names = sorted(_MAY_MATTER.intersection(columns).difference(named))
-    return [name for name in names if str(columns[name]).strip() not in ("", "None", "[]", "{}")]
+    fields = [(name, columns[name]) for name in _MAY_MATTER.intersection(columns).difference(named)]
+    for turn in [*reading.standard.get("messages", ()), reading.reply]:
+        fields += [(name, turn[name]) for name in _MAY_MATTER_IN_A_TURN.intersection(turn)]
+    return sorted({name for name, value in fields if str(value).strip() not in ("", "None", "[]", "{}")})
 
 
 def _read_layout(row: Row, args: DataArgs, needs_answer: bool) -> Reading:

@@ -15,6 +15,7 @@ from ..args import Args, ModelArgs
 from ..errors import Mistake, blame
 from ..ranks import warn
 from . import format_1
+from .examples import Example
 from .spelling import bytes_of_tokens, frame_of
 from .template import Template
 
@@ -97,6 +98,12 @@ class Tokens:
         ids = [token for token in ids if token not in self._not_text]
         text = str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
         return self.template.text_of_reply(text)
+
+    def end_token(self, example: Example) -> int:
+        """The one that ends an answer to this prompt. A plain prompt may have been through the chat template before."""
+        lead = self.template.lead
+        is_chat = "prompt" not in example.row or (lead.strip() and example.text.endswith(lead))
+        return self.end_of_turn if is_chat else self.tokenizer.eos_token_id
 
     def token_bytes(self) -> list[bytes]:
         """The raw bytes of each token, by id. End, start and padding tokens have none."""

@@ -34,9 +34,17 @@ def structured(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return with_numbers(value)
     try:
-        return json.loads(value)
+        return json.loads(value, object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise Mistake(f"{what}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    found = dict(pairs)
+    for key, value in pairs:
+        if value is not found[key] and value != found[key]:
+            raise ValueError(f"the key {key[:80]!r} is given twice in one object")
+    return found
 
 
 def with_numbers(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Where a model's decoders come from: how many rows fit at once, and what is kept between steps."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from ..ranks import device
 from .cache import Cache
 from .decoding import Decoder, SlotDecoder
 from .fast_paths import Decoding, choose_decoding, runs
-from .graphs import GraphDecoder, Graphs
+from .graphs import GraphDecoder, Graphs, next_power_of_two
 from .memory import cache_bytes_per_token
 from .plain_copy import PlainCopy
 
@@ -33,12 +34,15 @@ class DecoderSupply:
         self._longest_prompt = longest_prompt  # that the flags allow
         self._forced_ids = forced_ids
         self._graphs: Graphs | None = None
+        self._peak_of_rest = 0  # the most that the GPU has held besides what is kept here
         self.way: Decoding | None = None  # once it has been opened
         self.has_trained = False  # so the peak of memory so far includes training's
 
     @contextmanager
     def open(self) -> Iterator[None]:
         """Bring the copy up to date, which every rank must join in. Afterwards, keep it only if there is room."""
+        if device().type == "cuda":
+            self._peak_of_rest = max(self._peak_of_rest, torch.cuda.max_memory_allocated() - self._held())
         try:
             if self._copy.fill():
                 self._graphs = None
@@ -57,14 +61,17 @@ class DecoderSupply:
         with self.open():
             pass
 
+    def _held(self) -> int:
+        return self._copy.nbytes + (self._graphs.cache.nbytes if self._graphs else 0)
+
     def _fits_beside_training(self) -> bool:
         if self._graphs is None:
             return False
-        held = self._copy.nbytes + self._graphs.cache.nbytes
+        held = self._held()
         _, total = torch.cuda.mem_get_info()
         if held <= 0.02 * total:
             return True
-        return self.has_trained and held + torch.cuda.max_memory_allocated() <= 0.85 * total
+        return self.has_trained and held + self._peak_of_rest <= 0.85 * total
 
     def waves(self, examples: Sequence[Example], steps: int) -> list[Sequence[Example]]:
         """The examples, in as few even parts as there is memory for."""
@@ -74,15 +81,14 @@ class DecoderSupply:
         room = _room_for_cache() + (self._graphs.cache.nbytes if self._graphs else 0)
         row_bytes = self._positions(examples, steps) * cache_bytes_per_token(net.hf.config, net.dtype)
         most = max(1, int(room // max(1, row_bytes)))
-        count = -(-len(examples) // most)
-        size = -(-len(examples) // count)
+        count = math.ceil(len(examples) / most)
+        size = math.ceil(len(examples) / count)
         return [examples[start : start + size] for start in range(0, len(examples), size)]
 
     def _positions(self, examples: Sequence[Example], steps: int) -> int:
         longest = max([len(example.prompt + example.cue) for example in examples], default=1)
         if self.way and self.way.kind is GraphDecoder:  # Leave room for the next steps' prompts.
-            rounded = 1 << (longest - 1).bit_length()
-            longest = max(longest, min(rounded, self._longest_prompt))
+            longest = max(longest, min(next_power_of_two(longest), self._longest_prompt))
         _, lead = self._copy.net.soft_prompt()
         return len(lead) + longest + steps
 

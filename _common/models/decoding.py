@@ -81,7 +81,8 @@ class Decoder:
         for example, answer in zip(self._examples, so_far, strict=True):
             examples.append(example.with_answer([*answer, 0]))  # The 0 holds the place of the token to come.
         hidden = self._net(Batch(examples)).hidden
-        return Head(self._net)(hidden[self._taken :: self._taken + 1])
+        last_of_each_row = hidden.view(len(examples), self._taken + 1, -1)[:, -1]
+        return Head(self._net)(last_of_each_row)
 
     def _step(self, tokens: Tensor) -> Tensor:
         return self._prefill()

@@ -91,8 +91,8 @@ class Plan:
     @property
     def budget(self) -> int:
         total = self.args.gpu_memory * _GIB
-        fitting = [tokens_within(total, shape.model, self.dtype, self.args) for shape in self.shapes]
-        return self.args.micro_batch_tokens or min(fitting)
+        models = [shape.model for shape in self.shapes]
+        return self.args.micro_batch_tokens or tokens_within(total, self.args.gpus, models, self.dtype, self.args)
 
     def _tokens_of(self, rows: int) -> float:
         """In an unusually long draw of so many rows."""

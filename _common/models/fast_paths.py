@@ -135,6 +135,19 @@ def _check_head(net: Network, expected: Tensor) -> None:
     with layer.register_forward_hook(lambda _, __, out: ramp.expand_as(out).clone()):
         adjusted = _logits(net, Paths(), _PROBES[:1])[:1]
     _compare(Head(net).adjust(ramp[None]), adjusted, net.dtype)
+    _check_head_backward(net)
+
+
+def _check_head_backward(net: Network) -> None:
+    """It is written out, so that it can add in place."""
+    net.take(Paths(head=True))
+    head = Head(net).detached()
+    hidden = net(Batch(_PROBES[:1])).hidden.requires_grad_()
+    with torch.enable_grad():
+        projected = head.project(hidden)
+    upstream = projected.float().softmax(-1).to(projected.dtype)
+    (expected,) = torch.autograd.grad(projected, hidden, upstream)
+    _compare(head.backward(hidden, upstream, None, None), expected, net.dtype, "head's gradients")
 
 
 def _check_layers(net: Network) -> None:
@@ -276,7 +289,7 @@ def _check_decoder(net: Network, way: Decoding, expected: Tensor) -> None:
     """Decode the probes' answers, and half way drop a row and swap the others."""
     cache = Cache(len(_PROBES), len(net.soft_prompt()[1]) + 3 + _STEPS, way.flash)
     if way.kind is GraphDecoder:
-        decoder: Decoder = GraphDecoder(net, _PROBES, _STEPS, None, Graphs(net, cache))
+        decoder: Decoder = GraphDecoder(net, _PROBES, _STEPS, None, Graphs(net, cache, is_probed=True))
     elif way.kind is SlotDecoder:
         decoder = SlotDecoder(net, _PROBES, _STEPS, None, cache)
     else:

@@ -1,6 +1,7 @@
-"""A cheap hash of a model's weights, by which a resumed run knows that they are the same."""
+"""A cheap hash of a model's weights and config, by which a resumed run knows that they are the same."""
 
 import hashlib
+import json
 from pathlib import Path
 
 from transformers.utils import cached_file
@@ -27,7 +28,16 @@ def fingerprint(name: str) -> str:
             digest.update(_sample(Path(name, TUNING_WEIGHTS)))
         for path in _weight_files(base_of(name)):
             digest.update(_sample(path))
+        digest.update(_settings(base_of(name)))
     return digest.hexdigest()
+
+
+def _settings(name: str) -> bytes:
+    """The same weights are another model under another config."""
+    config = read_json(Path(str(cached_file(name, "config.json"))))
+    for key in ("transformers_version", "_name_or_path"):
+        config.pop(key, None)
+    return json.dumps(config, sort_keys=True).encode()
 
 
 def _weight_files(name: str) -> list[Path]:

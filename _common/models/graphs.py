@@ -66,8 +66,10 @@ class _Recording:
         self._fill(inputs)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._pool = torch.cuda.graph_pool_handle()
-        counts = {most_rows, *(2**power for power in range(3, most_rows.bit_length()))}
-        for rows in sorted(counts, reverse=True):  # The smaller ones then fit in the memory of the largest.
+        powers_of_two = [2**power for power in range(3, most_rows.bit_length())]
+        for rows in sorted(
+            {most_rows, *powers_of_two}, reverse=True
+        ):  # The smaller ones then fit in the memory of the largest.
             self._record(partial(function, *[fixed[:rows] for fixed in self._inputs]), rows)
 
     def _record(self, run: Callable[[], Tensor], rows: int) -> None:
@@ -90,31 +92,45 @@ class _Recording:
         return output[:rows].clone()  # The next replay overwrites it.
 
 
+def next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _step_and_count(cache: Cache, net: Network, length: int, tokens: Tensor) -> Tensor:
+    """No method of `Graphs`: a recording that pointed back to it would keep a dropped cache alive."""
+    logits = cache.step(net, tokens, length)
+    if torch.cuda.is_current_stream_capturing():  # The trial before a recording must leave the cache as it was.
+        filled = cache.filled[: len(tokens)]
+        filled += filled > 0  # Spare rows stay empty.
+    return logits
+
+
 class Graphs:
     """A cache, and the recordings that read it. They serve any number of decoders, one after another."""
 
-    def __init__(self, net: Network, cache: Cache) -> None:
+    def __init__(self, net: Network, cache: Cache, is_probed: bool = False) -> None:
         self.cache = cache
+        self._is_probed = is_probed  # A probe wants the error, and not the fallback.
         self._net = net
         self._steps: dict[int, _Recording] = {}
+        self._objection = ""  # why a step couldn't be recorded
         self._pick: _Recording | None = None
         self._pick_key: Any = None
 
-    def step(self, tokens: Tensor, length: int) -> Tensor:
+    def step(self, tokens: Tensor, length: int) -> Tensor | None:
         """`Cache.step`, counted as filled. Flash attention finds each row's length; a mask is for 256, 512, ..."""
-        masked = max(256, 1 << (length - 1).bit_length())
+        masked = max(256, next_power_of_two(length))
         length = self.cache.positions if self.cache.use_flash else min(masked, self.cache.positions)
-        if length not in self._steps:
-            step = partial(self._step_and_count, length=length)
-            self._steps[length] = _Recording(step, [tokens], self.cache.rows)
-        return self._steps[length](tokens)
-
-    def _step_and_count(self, tokens: Tensor, length: int) -> Tensor:
-        logits = self.cache.step(self._net, tokens, length)
-        if torch.cuda.is_current_stream_capturing():  # The trial before a recording must leave the cache as it was.
-            filled = self.cache.filled[: len(tokens)]
-            filled += filled > 0  # Spare rows stay empty.
-        return logits
+        if length not in self._steps and not self._objection:
+            step = partial(_step_and_count, self.cache, self._net, length)
+            try:
+                self._steps[length] = _Recording(step, [tokens], self.cache.rows)
+            except RuntimeError as error:  # Experts, for one, take a kernel that waits only when there are many rows.
+                if is_out_of_memory(error) or self._is_probed:
+                    raise
+                self._objection = str(error).partition("\n")[0]
+                _say_once(f"{self.cache.rows} rows are decoded", self._objection)
+        return self._steps[length](tokens) if length in self._steps else None
 
     def pick(self, pick: Callable[..., Tensor], inputs: list[Tensor], rest: tuple, picked: Tensor) -> _Recording | None:
         """A recording of a script's `pick`, if there can be one that gives what it has just `picked`."""
@@ -136,13 +152,14 @@ class Graphs:
             if is_out_of_memory(error):
                 raise
             self._pick = None
-            _say_once("it reads the history" if "NoneType" in str(error) else str(error).partition("\n")[0])
+            reason = "it reads the history" if "NoneType" in str(error) else str(error).partition("\n")[0]
+            _say_once("Tokens are picked", reason)
         return self._pick
 
 
 @cache
-def _say_once(reason: str) -> None:
-    say(f"Tokens are picked without a CUDA graph ({reason}): same results, but slower.")
+def _say_once(what: str, reason: str) -> None:
+    say(f"{what} without a CUDA graph ({reason}): same results, but slower.")
 
 
 class GraphDecoder(SlotDecoder):
@@ -153,7 +170,8 @@ class GraphDecoder(SlotDecoder):
         self._recorded: tuple = ()  # the function, and the arguments that the recording holds fixed
 
     def _step(self, tokens: Tensor) -> Tensor:
-        return self._graphs.step(tokens, self._length)
+        logits = self._graphs.step(tokens, self._length)
+        return super()._step(tokens) if logits is None else logits
 
     def call(self, pick: Callable[..., Tensor], logits: Tensor, history: Tensor, uniform: Tensor, *rest: Any) -> Tensor:
         fixed = (pick, *rest)

@@ -1,11 +1,12 @@
 """How many bytes a token costs a model, worked out from its config alone."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ..args import Args
-from ..ranks import device
+from ..ranks import device, world_size
 
 
 def _first(config: Any, *names: str, default: int) -> int:
@@ -77,17 +78,26 @@ def activation_bytes_per_token(config: Any, dtype: torch.dtype, trained: bool, a
     return sizes.depth * layer
 
 
-def tokens_that_fit(model: Any) -> int:
+def tokens_that_fit(models: Sequence[Any]) -> int:
     """A default for --micro-batch-tokens. A CPU gains nothing from more, and a GPU needs many to be kept busy."""
     if device().type != "cuda":
         return 2048
     total = torch.cuda.get_device_properties(device()).total_memory
-    return tokens_within(total, model, model.dtype, model.args)
+    return tokens_within(total, world_size(), models, models[0].dtype, models[0].args)
 
 
-def tokens_within(gpu_bytes: float, model: Any, dtype: torch.dtype, args: Args) -> int:
-    """The tokens whose activations take a third of a GPU."""
-    if not model.trained and not model.prefix_length:  # It keeps nothing for a backward pass.
-        return 16384
-    cost = activation_bytes_per_token(model.config, dtype, model.trained, args)
-    return max(256, min(16384, int(gpu_bytes / 3 / cost)))
+def tokens_within(gpu_bytes: float, gpus: int, models: Sequence[Any], dtype: torch.dtype, args: Args) -> int:
+    """The tokens whose activations take a third of a GPU, or what the weights leave of it."""
+    resident = 0.0
+    for model in models:
+        trained, frozen = model._weight_counts
+        resident += 18 * trained + dtype.itemsize * frozen  # with gradients, two moments and a 16-bit copy
+    if args.parallel == "fsdp":
+        resident = 0 if args.cpu_offload else resident / gpus
+    room = min(gpu_bytes / 3, 0.8 * gpu_bytes - resident)
+    tokens = 16384
+    for model in models:
+        if model.trained or model.prefix_length:  # The others keep nothing for a backward pass.
+            cost = activation_bytes_per_token(model.config, dtype, model.trained, args)
+            tokens = min(tokens, int(room / cost))
+    return max(256, tokens)

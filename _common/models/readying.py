@@ -23,7 +23,6 @@ from .plain_copy import weightless
 
 def probe(net: Network, name: str) -> None:
     """Put a network on the fast paths that work on the device, and freeze the weights that text never reaches."""
-    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours keep changing.
     weights = dict(net.named_parameters())
     may_idle = net.weights_that_may_idle()
     if may_idle and world_size() > 1:

@@ -81,6 +81,16 @@ def check(model: Tokens, config: Any, prefix_length: int) -> None:
             f"--max-prompt-length {args.max_prompt_length}, --max-new-tokens {args.max_new_tokens} and {soft} "
             f"soft tokens need {needed} positions, but the model has {limit}. Lower one of them"
         )
+    _warn_of_own_maths(model, config, needed)
+
+
+def _warn_of_own_maths(model: Tokens, config: Any, positions: int) -> None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    short = rope.get("original_max_position_embeddings") or getattr(config, "original_max_position_embeddings", 0)
+    if rope.get("rope_type") == "longrope" and positions > short:
+        warn(f"{model.name} changes its positions' scale for a whole pass once a row in it is over {short} tokens")
+    if model.trained and model.seq2seq and getattr(config, "output_router_logits", False):
+        warn(f"{model.name} asks for a balancing loss, which is not trained in an encoder-decoder")
 
 
 def sketch_network(model: Tokens, config: Any, dtype: torch.dtype, fp32: bool = False) -> Network:

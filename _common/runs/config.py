@@ -72,6 +72,8 @@ class Config:
         settled = {"row_format": self.flags["row_format"], "template_date": self._date}
         if self.is_format_1 and self.flags["micro_batch_tokens"] is None:
             settled["micro_batch_tokens"] = 0  # Dropout's masks depend on how a step is cut.
+        if self.is_format_1:
+            settled["paper_scoring"] = True  # Its earlier scores, which best/ is compared with, are by those rules.
         return settled
 
     @property
@@ -126,7 +128,7 @@ class Config:
             if known.setdefault(model.name, now) != now:
                 role = "starts from" if model.trained else "learns from"
                 change = f"the weights of {model.name}, which the run {role}, have changed since {out} began"
-                raise Mistake(f"{change}, or its tokenizer or chat template has. Restore them, or change --out")
+                raise Mistake(f"{change}, or its config, tokenizer or chat template has. Restore them, or change --out")
         return known
 
     def warn_of_other_code(self, out: Path) -> None:

@@ -200,6 +200,8 @@ class Run:
         _check_losses("dev", step, scores)
         self._log.add_scores("dev", step, scores)
         display.show_scores(f"dev, step {step}", scores)
+        if name == "rougeL" and name not in scores and "accuracy" in scores:  # Values are judged, and have no ROUGE.
+            name = "accuracy"
         if not math.isfinite(scores.get(name, math.nan)):
             warn(f"the dev rows give no {name}, so this step can't go in best/. See --dev and --best-metric")
             if not on_rank_zero(self._best.scores):

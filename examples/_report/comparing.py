@@ -49,6 +49,11 @@ def _meaning(run: Run, metric: str, in_training: bool) -> Row:
         return {"code": _code(run)} | _flags(run, flags)
     if metric.startswith(("overlap@", "exaccerr")):
         return _flags(run, ["teacher"])
+    if metric.startswith(("accuracy", "exact_match")):
+        facts = {"--paper-scoring": bool(run.flags.get("paper_scoring"))}
+        if metric.startswith("accuracy") and run.flags.get("answer"):
+            facts |= _flags(run, ["answer"])
+        return facts
     if metric == "loss":
         return _flags(run, ["rank_temperature"])
     return {}

@@ -59,9 +59,11 @@ class Args(common.Args):
     beta: float = common.flag(0.5, "jsd: the teacher's weight in the mixture; 0 is forward KL, 1 reverse", high=1)
     skip_tokens: int = common.flag(0, "how many of an answer's first tokens carry no loss")
     # Scoring
-    answer: Answer = common.flag("text", "how `accuracy` judges a prediction. python RUNS it, in no sandbox")
+    answer: Answer | None = common.flag(
+        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
+    )
     program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
-    best_metric: Metric = common.flag("rougeL", "the dev score that picks best/, or accuracy with --answer")
+    best_metric: Metric = common.flag("rougeL", "the dev score that picks best/, or accuracy for values")
     no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
     # The optimizer
     lr: float = common.flag(2e-5, "peak learning rate")
@@ -79,12 +81,14 @@ class Args(common.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer != "text" and self.best_metric == "rougeL":
+        if self.answer not in (None, "text") and self.best_metric == "rougeL":
             self.best_metric = "accuracy"  # ROUGE says nothing of a value.
         try:
-            common.template_fields(self.teacher_template)
+            fields = common.template_fields(self.teacher_template)
         except ValueError as error:
             raise common.Mistake(f"--teacher-template: {error}. Write {{{{ or }}}} for a brace") from None
+        if not fields:
+            raise common.Mistake("--teacher-template replaces the question, so it needs a field, such as {prompt}")
         if not self.teacher and not self.teacher_system and self.teacher_template == "{prompt}":
             raise common.Mistake("the teacher would know nothing more; give --teacher-system or --teacher-template")
         if self.ema_rate and (self.teacher or self.tune not in ("full", "lora")):
@@ -126,8 +130,14 @@ def objective(s: Tensor, t: Tensor, counted: Tensor, *, args: Args) -> dict[str,
     """The divergence that --loss names, at the positions that are `counted`."""
     if args.kd_temperature != 1:
         t, s = t / args.kd_temperature, s / args.kd_temperature
-    beta = {"forward_kl": 0, "reverse_kl": 1, "jsd": args.beta}[args.loss]
-    return {"loss": counted * jsd(t, s, beta)}
+    match args.loss:
+        case "forward_kl":
+            divergence = kl(t, s)
+        case "reverse_kl":
+            divergence = kl(s, t)
+        case "jsd":
+            divergence = jsd(t, s, args.beta)
+    return {"loss": counted * divergence}
 
 
 def past_opening(batch: common.Batch, skip: int) -> Tensor:
@@ -181,14 +191,15 @@ class ContextEncoder(common.Encoder):
     pure = True
 
     def __call__(self, row: common.Row, training: bool, notes: Counter[str]) -> list[common.Example]:
-        theirs = set(common.template_fields(self.args.teacher_template))
-        theirs -= set(common.template_fields(self.args.template))
-        hidden = theirs & {"context", "input", "system"}  # These would go into the student's prompt unasked.
+        teacher_only = set(common.template_fields(self.args.teacher_template))
+        teacher_only -= set(common.template_fields(self.args.template))
+        hidden = teacher_only & {"context", "input", "system"}  # These would go into the student's prompt unasked.
         visible = {name: value for name, value in row.items() if name not in hidden}
         examples = super().__call__(visible, training, notes)
-        for name in theirs:
+        for name in teacher_only:
             notes.pop(f"unread field {name}", None)
-        if not training and not theirs <= {*row, "prompt"}:
+        has_context = teacher_only <= {*row, "prompt"}
+        if not training and not has_context:
             notes["with no context for the teacher"] += len(examples)
             return examples
 
@@ -196,6 +207,10 @@ class ContextEncoder(common.Encoder):
         budget = self.args.max_teacher_prompt_length
         for example in examples:  # A row with a prompt has one at most.
             (told,) = uncut(_with_context(example.row, row, self.args), False, Counter())
+            if self.args.teacher_system.strip() not in told.text:
+                raise common.Mistake("the chat template leaves --teacher-system out; put it in --teacher-template")
+            if any(not common.as_text(row.get(name, "-")).strip() for name in teacher_only):
+                notes["with an empty field in the teacher's prompt"] += 1
             if len(told.prompt) <= budget:
                 example.row = example.row | {"teacher_prompt": told.prompt}
             elif training:  # Cutting it would remove the very context.
@@ -287,7 +302,8 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
         if len(rows) == 0:
             break
     ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
-    return answers.masked_fill(ends.cumsum(1) > ends, -1)
+    ends_before = ends.cumsum(1) - ends.long()
+    return answers.masked_fill(ends_before > 0, -1)
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:

@@ -20,7 +20,7 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -37,7 +37,6 @@ else:
 Schedule = Literal["constant", "linear", "cosine", "noam"]
 Answer = Literal["text", "number", "choice", "python"]
 Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"]
-Event = tuple[int, int, int]  # that the teacher's token at a position lies in a range of the alphabetical order
 
 
 @dataclass(kw_only=True)
@@ -47,10 +46,12 @@ class Args(common.Args):
     on_policy: float = common.flag(1.0, "share of the steps on the student's samples, and not on references", high=1)
     keep_blanks: bool = common.flag(False, "put loss on tokens of only spaces and tabs too, as in indentation")
     # Scoring
-    answer: Answer = common.flag("text", "how `accuracy` judges a prediction. python RUNS it, in no sandbox")
+    answer: Answer | None = common.flag(
+        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
+    )
     program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
     best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy with --answer; loss and divergence skip generating"
+        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
     )
     no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
     # The optimizer
@@ -69,7 +70,7 @@ class Args(common.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer != "text" and self.best_metric == "rougeL":
+        if self.answer not in (None, "text") and self.best_metric == "rougeL":
             self.best_metric = "accuracy"  # ROUGE says nothing of a value.
 
     @property
@@ -80,10 +81,18 @@ class Args(common.Args):
 # --- Once for a pair of vocabularies ---
 
 
+class Event(NamedTuple):
+    """That the teacher's token at a position is one of those from `low` up to `high` in alphabetical order."""
+
+    position: int
+    low: int
+    high: int
+
+
 class Bridge:
     """`ours` and `theirs` are the bytes of each token of the student and of the teacher. Special tokens have none."""
 
-    def __init__(self, ours: list[bytes], theirs: list[bytes], our_end: int, their_ends: Sequence[int]) -> None:
+    def __init__(self, ours: list[bytes], theirs: list[bytes], their_ends: Sequence[int]) -> None:
         self.ours = ours
         self.theirs = theirs
         self.residual = len(ours)  # ∅'s place in τ
@@ -93,15 +102,13 @@ class Bridge:
         order = sorted(range(len(theirs)), key=theirs.__getitem__)
         self.alphabetical = [theirs[token] for token in order]
         self.rank = common.to_device(np.argsort(order))  # [W]
+        self.is_end = common.to_device([token in their_ends for token in range(len(theirs))])  # [W]
         # heads[first[w] + d] is the head of the teacher's token w without its first d bytes.
         first = []
         heads: list[int] = []
-        for token, spelling in enumerate(theirs):
+        for spelling in theirs:
             first.append(len(heads))
-            if token in their_ends:
-                heads.append(our_end)
-            else:
-                heads += [self.head(spelling[depth:]) for depth in range(len(spelling) + 1)]
+            heads += [self.head(spelling[depth:]) for depth in range(len(spelling) + 1)]
         heads += [self.residual] * max(map(len, theirs))  # A short token is looked up at any depth, and masked.
         self.first = common.to_device(first)
         self.heads = common.to_device(heads)
@@ -116,10 +123,10 @@ class Bridge:
     def begins_with(self, position: int, text: bytes) -> Event:
         low = bisect_left(self.alphabetical, text)
         high = bisect_right(self.alphabetical, text, key=lambda spelling: spelling[: len(text)])
-        return position, low, high
+        return Event(position, low, high)
 
     def equals(self, position: int, text: bytes) -> Event:
-        return position, bisect_left(self.alphabetical, text), bisect_right(self.alphabetical, text)
+        return Event(position, bisect_left(self.alphabetical, text), bisect_right(self.alphabetical, text))
 
 
 # --- Once for an answer ---
@@ -178,26 +185,31 @@ def _log_probability(t: Tensor, low: Tensor, high: Tensor, *, bridge: Bridge) ->
 
 
 def longer_matches(t: common.Logits, links: Sequence[Link], bridge: Bridge) -> tuple[Tensor, Tensor]:
-    """The chains, [N, K + 1], and how likely the teacher is to spell each longer match, given ρ, [N, K]."""
+    """The chains, [N, K + 1], and how likely the teacher is to spell each longer match, given ρ, [N, K].
+
+    That is the product of the probabilities of its path's events, divided by the probability of ρ.
+    """
     most = max([len(link.paths) for link in links], default=0)
     chains = [link.chain + [bridge.residual] * (most + 1 - len(link.chain)) for link in links]
     factors = []
     for n, link in enumerate(links):
         for i, path in enumerate(link.paths):
-            factors += [(n * most + i, 1, *event) for event in path]
-            factors.append((n * most + i, -1, *link.given))
-    slot, power, position, low, high = common.to_device(factors).view(-1, 5).T
+            match = n * most + i  # its place in [N, K]
+            factors += [(match, 1, *event) for event in path]
+            factors.append((match, -1, *link.given))
+    matches, power, position, low, high = common.to_device(factors).view(-1, 5).T
     log_p = common.per_position(partial(_log_probability, bridge=bridge), t.at(position), low, high)["event"]
-    log_moved = log_p.new_full([len(links) * most], -math.inf).index_fill(0, slot, 0)
-    log_moved.index_add_(0, slot, power * log_p)
+    log_moved = log_p.new_full([len(links) * most], -math.inf).index_fill(0, matches, 0)
+    log_moved.index_add_(0, matches, power * log_p)
     return common.to_device(chains).view(-1, most + 1), log_moved.exp().view(len(links), most)
 
 
 def target(t: Tensor, where: Tensor, chain: Tensor, moved: Tensor, bridge: Bridge) -> Tensor:
-    """τ, [N, V + 1]. `where`, [N, 3], is the range of the teacher's tokens that begin with ρ, and ρ's length."""
-    low, high, depth = where.T
+    """τ, [N, V + 1]. `where`, [N, 4], is the range of the tokens that begin with ρ, ρ's length, and our end token."""
+    low, high, depth, end = where.T
     p = _within(t, low, high, bridge).softmax(-1)
     heads = bridge.heads[bridge.first + depth[:, None]]  # [N, W]
+    heads = torch.where(bridge.is_end, end[:, None], heads)
     tau = p.new_zeros(len(p), bridge.residual + 1).scatter_add_(1, heads, p)
     # The teacher needs several tokens for a longer match, so until now its probability lay with a shorter one.
     tau.scatter_add_(1, chain[:, 1:], moved)
@@ -225,24 +237,34 @@ def objective(
 
 
 class Teacher:
-    def __init__(self, model: common.Model, student: common.Model, end: int, args: Args) -> None:
+    def __init__(self, model: common.Model, student: common.Model, args: Args) -> None:
         self.model = model
-        self.bridge = Bridge(student.token_bytes(), model.token_bytes(), end, model.stop_ids)
-        self.stop_ids = student.stop_ids
+        self.bridge = Bridge(student.token_bytes(), model.token_bytes(), model.stop_ids)
+        self.student = student
         self.room = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
         # Tokenizers cut indentation differently, and a student that follows the teacher's cuts breaks its code.
-        self.counts = [args.keep_blanks or not (text and text.strip(b" \t") == b"") for text in self.bridge.ours]
+        self.blanks = set()
+        if not args.keep_blanks:
+            self.blanks = {token for text, token in self.bridge.ids.items() if not text.strip(b" \t")}
 
     def reading(self, example: common.Example) -> common.Example | None:
         """The prompt in the teacher's template and the answer in its tokens, if those spell the same bytes."""
-        spellings = [self.bridge.ours[token] for token in example.answer if token not in self.stop_ids]
+        if not example.answer:
+            return None
+        is_finished = example.answer[-1] in self.student.stop_ids
+        body = example.answer[:-1] if is_finished else example.answer
+        spellings = [self.bridge.ours[token] for token in body]
         text = b"".join(spellings)
         told = common.retold(example, self.model, text.decode(errors="replace"))
         respellings = [self.bridge.theirs[token] for token in told.answer]
         told.answer.append(self.model.end_of_turn)
-        is_text = all(spellings + respellings) and not set(example.answer[:-1]) & set(self.stop_ids)
-        fits = len(told.prompt) + len(told.answer) <= self.room
-        return told if example.answer and is_text and fits and b"".join(respellings) == text else None
+        if b"" in spellings + respellings:  # a special token
+            return None
+        if b"".join(respellings) != text:  # broken UTF-8, or a tokenizer that normalises
+            return None
+        if len(told.prompt) + len(told.answer) > self.room:
+            return None
+        return told
 
     def pair(self, examples: Iterable[common.Example]) -> list[common.Example]:
         """Those that the teacher can read, each with that reading in `columns`. Only the last reply carries loss."""
@@ -255,7 +277,7 @@ class Teacher:
         return paired
 
     def counted(self, example: common.Example) -> list[bool]:
-        return [self.counts[token] for token in example.answer]
+        return [token not in self.blanks for token in example.answer]
 
     def divergence(self, s: common.Logits, batch: common.Batch) -> Tensor:
         """The sum of KL(τ || q) over a batch of paired examples."""
@@ -266,13 +288,15 @@ class Teacher:
                 readings.append(example.columns["told"])
                 links += align(example.answer, readings[-1].answer, offset, self.bridge)
                 offset += len(readings[-1].answer)
-        places = common.to_device([(*link.given, link.depth) for link in links]).view(-1, 4)
+        position, low, high, depth = common.to_device([(*link.given, link.depth) for link in links]).view(-1, 4).T
+        end = batch.at_positions(self.student.end_token).long()
+        where = torch.stack([low, high, depth, end], 1)
         with torch.no_grad():
             t = self.model(common.Batch(readings))
             chain, moved = longer_matches(t, links, self.bridge)
         losses = partial(objective, bridge=self.bridge)
         counted = batch.along_answers(self.counted)
-        return common.chunked(losses, s, t.at(places[:, 0]), places[:, 1:], chain, moved, counted)["loss"]
+        return common.chunked(losses, s, t.at(position), where, chain, moved, counted)["loss"]
 
 
 # --- Sampling ---
@@ -319,7 +343,8 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
         if len(rows) == 0:
             break
     ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
-    return answers.masked_fill(ends.cumsum(1) > ends, -1)
+    ends_before = ends.cumsum(1) - ends.long()
+    return answers.masked_fill(ends_before > 0, -1)
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
@@ -460,18 +485,21 @@ def evaluate(
     """Cross-entropy and the divergence on the references, and the scores of the student's answers."""
     losses, divergences = common.Sums(), common.Sums()
     predictions = []
+    skipped = 0
     for examples in split.shares(args.eval_batch_size):
         answered = [example for example in examples if example.answer or example.learned]
         for batch in student.micro_batches(answered):
             losses.add(**common.chunked(_cross_entropy, student(batch), batch.labels), tokens=batch.answer_tokens)
-        for batch in student.micro_batches(teacher.pair(answered)):
+        paired = teacher.pair(answered)
+        skipped += len(answered) - len(paired)
+        for batch in student.micro_batches(paired):
             tokens = batch.along_answers(teacher.counted).sum()
             divergences.add(divergence=teacher.divergence(student(batch), batch), tokens=tokens)
         if generate:
             predictions += predict(student, examples, args)
     predictions = common.gather_predictions(predictions)
     scores = common.token_means(losses) | common.token_means(divergences) | common.mean_scores(predictions)
-    return {"count": len(split)} | scores, predictions
+    return {"count": len(split), "skipped": sum(common.gather(skipped))} | scores, predictions
 
 
 # --- The run ---
@@ -481,11 +509,14 @@ def _score_baselines(run: common.Run, student: common.Model, teacher: Teacher, d
     run.report_baseline("untrained", evaluate(student, teacher, dev, args, args.generates_on_dev)[0])
     if args.generates_on_dev and args.parallel == "ddp":  # To decode, each rank needs the whole teacher.
         predictions = []
+        count = 0
         for examples in dev.shares(args.eval_batch_size):
             prompts = [common.retold(example, teacher.model) for example in examples]
             fitting = [told for told in prompts if len(told.prompt) + args.max_new_tokens <= teacher.room]
             predictions += predict(teacher.model, fitting, args)
-        run.report_baseline("teacher", common.mean_scores(common.gather_predictions(predictions)))
+            count += len(fitting)
+        scores = common.mean_scores(common.gather_predictions(predictions))
+        run.report_baseline("teacher", {"count": sum(common.gather(count))} | scores)
 
 
 def main(args: Args) -> None:
@@ -496,16 +527,15 @@ def main(args: Args) -> None:
             model.width = len(model.token_bytes())  # A head may have rows that are no token.
         encode = common.Encoder(student, args, needs_answer=args.on_policy < 1, needs_prompt=True)
         data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
-        if args.check:
-            common.estimate_memory(data, student, frozen, samples=args.on_policy > 0)
-        run.begin(data, student, frozen)
-
-        is_plain = data.train and "prompt" in data.train[0].row
-        teacher = Teacher(frozen, student, student.tokenizer.eos_token_id if is_plain else student.end_of_turn, args)
         if data.train:
             first = data.train[0].with_answer([]) if args.on_policy == 1 else data.train[0]
             common.show_example(first, student.tokenizer)
             common.say(f"The teacher's prompt:\n  {common.retold(first, frozen).text!r}")
+        if args.check:
+            common.estimate_memory(data, student, frozen, samples=args.on_policy > 0)
+        run.begin(data, student, frozen)
+
+        teacher = Teacher(frozen, student, args)
         load(frozen, args)
         load(student, args)
         optimizer = adamw(student.weights.values(), args)

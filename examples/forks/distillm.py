@@ -3,7 +3,7 @@
 A skewed KL compares a distribution with a mixture that holds a little of it, α, so the ratio stays bounded.
 
     distillm:   loss = KL(q || αq + (1 - α)p), as a mean over a step's answer tokens. A share φ of the steps trains on
-                the student's answers, most of them replayed from a buffer. φ rises when the dev loss does.
+                the student's answers, some of them replayed from a buffer. φ rises when the dev loss does.
     distillm2:  loss = (2 - β) KL(p || αp + (1 - α)q) on the teacher's answer + β KL(q || αq + (1 - α)p) on the
                 student's, each a mean within its answer and then over the prompts.
 
@@ -56,10 +56,12 @@ class Args(common.Args):
     beta: float = common.flag(1.0, "distillm2: β, the weight of the student's answers", high=2)
     beta_rise: float = common.flag(0.0, "distillm2: what β gains over the first half of the run", high=2)
     # Scoring
-    answer: Answer = common.flag("text", "how `accuracy` judges a prediction. python RUNS it, in no sandbox")
+    answer: Answer | None = common.flag(
+        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
+    )
     program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
     best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy with --answer; loss and divergence skip generating"
+        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
     )
     no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
     # The optimizer
@@ -78,7 +80,7 @@ class Args(common.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer != "text" and self.best_metric == "rougeL":
+        if self.answer not in (None, "text") and self.best_metric == "rougeL":
             self.best_metric = "accuracy"  # ROUGE says nothing of a value.
         others = {"distillm": ["beta", "beta_rise"], "distillm2": ["share", "share_rise", "loss_rise", "buffer_size"]}
         for name in others[self.method]:
@@ -198,7 +200,8 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
         if len(rows) == 0:
             break
     ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
-    return answers.masked_fill(ends.cumsum(1) > ends, -1)
+    ends_before = ends.cumsum(1) - ends.long()
+    return answers.masked_fill(ends_before > 0, -1)
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
@@ -448,7 +451,7 @@ def evaluate(
 def teacher_answers(
     teacher: common.Model, student: common.Model, train: common.Split, run: common.Run, args: Args
 ) -> common.Split:
-    """SeqKD's training rows. They go through text, so the tokenizers may differ, and are generated only once."""
+    """The training prompts with the teacher's answers, which are generated only once."""
 
     def write(model: common.Model, prompts: Sequence[common.Example]) -> list[list[int]]:
         return sample(model, prompts, (args.seed, 0), args)

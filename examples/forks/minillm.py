@@ -56,10 +56,12 @@ class Args(common.Args):
     plain_text: tuple[str, ...] = common.flag((), "files of `text` rows, a batch of which joins each step")
     plain_weight: float = common.flag(1.0, "of their loss, which is half cross-entropy and half KL(p || q)")
     # Scoring
-    answer: Answer = common.flag("text", "how `accuracy` judges a prediction. python RUNS it, in no sandbox")
+    answer: Answer | None = common.flag(
+        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
+    )
     program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
     best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy with --answer; loss and divergence skip generating"
+        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
     )
     no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
     # The optimizer
@@ -78,7 +80,7 @@ class Args(common.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer != "text" and self.best_metric == "rougeL":
+        if self.answer not in (None, "text") and self.best_metric == "rougeL":
             self.best_metric = "accuracy"  # ROUGE says nothing of a value.
         if self.dropout or self.tune_dropout:
             raise common.Mistake("MiniLLM trains with dropout off, since ρ compares two passes; drop that flag")
@@ -200,7 +202,8 @@ def _write_mixed_answers(
         if guide and isinstance(kept, Tensor):  # Otherwise all have stayed.
             guide.keep(kept)
     ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
-    return answers.masked_fill(ends.cumsum(1) > ends, -1)
+    ends_before = ends.cumsum(1) - ends.long()
+    return answers.masked_fill(ends_before > 0, -1)
 
 
 def sample(
@@ -264,13 +267,11 @@ def new_round(
     for batch in student.micro_batches(answered):
         t = teacher(batch)
         scores = common.per_position(partial(token_scores, args=args), student(batch), t, batch.labels)
+        log_m = {example.place: values for example, values in batch.by_example(scores["log_m"])}
         for example, rewards in batch.by_example(scores["reward"]):
+            place = example.place
             discounted = returns(rewards, args.discount)
-            rollouts[example.place] = Rollout(
-                row=rows[example.place], answer=example.answer, returns=discounted, log_m=[]
-            )
-        for example, log_m in batch.by_example(scores["log_m"]):
-            rollouts[example.place]["log_m"] = log_m
+            rollouts[place] = Rollout(row=rows[place], answer=example.answer, returns=discounted, log_m=log_m[place])
     for share in common.gather(rollouts):
         rollouts |= share
     return [rollouts[place] for place in sorted(rollouts)]
@@ -278,8 +279,8 @@ def new_round(
 
 def rollouts_of_step(round_: Sequence[Rollout], step: int, args: Args) -> list[Rollout]:
     """A step's batch, over all ranks. Each pass goes through the round in an order of its own."""
-    pass_number, batch_number = divmod(step - 1, args.round_batches)
-    order = np.random.default_rng([args.seed, pass_number]).permutation(len(round_))
+    passes_so_far, batch_number = divmod(step - 1, args.round_batches)
+    order = np.random.default_rng([args.seed, passes_so_far]).permutation(len(round_))
     return [round_[place] for place in order[batch_number :: args.round_batches]]
 
 
@@ -394,7 +395,8 @@ def plain_backward(
     for batch in student.accumulate(batches):
         with torch.no_grad():
             t = teacher(batch)
-        loss = common.chunked(plain_objective, student(batch), t, batch.labels)["loss"]
+        s = student(batch)
+        loss = common.chunked(plain_objective, s, t, batch.labels)["loss"] + s.balancing_loss
         scaler.scale(weight * loss).backward()
         sums.add(loss=loss)
     return common.sum_over_ranks(sums)["loss"] / tokens
@@ -494,7 +496,9 @@ def main(args: Args) -> None:
         if args.plain_text:
             plain = _plain_text(student, args, run.scratch)
             data.train.digest += plain.digest  # so that a resumed run refuses other text too
-        rows = len(data.train) * args.passes  # An epoch answers each prompt once.
+        round_size = args.round_batches * args.batch_size
+        rounds = math.ceil(len(data.train) / round_size)  # in an epoch: enough to answer each prompt
+        rows = rounds * round_size * args.passes
         if args.check:
             common.estimate_memory(data, student, teacher, samples=True)
         run.begin(data, student, teacher, rows=rows)

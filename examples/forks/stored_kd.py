@@ -63,10 +63,12 @@ class Args(common.Args):
     alpha: float = common.flag(0.1, "skew_kl and skew_reverse_kl: the first argument's weight in the mixture", high=1)
     kd_ratio: float = common.flag(1.0, "r, the divergence's share", high=1)
     # Scoring
-    answer: Answer = common.flag("text", "how `accuracy` judges a prediction. python RUNS it, in no sandbox")
+    answer: Answer | None = common.flag(
+        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
+    )
     program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
     best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy with --answer; loss and divergence skip generating"
+        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
     )
     no_baselines: bool = common.flag(False, "don't score the untrained student on dev", free=True)
     # The optimizer
@@ -85,7 +87,7 @@ class Args(common.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer != "text" and self.best_metric == "rougeL":
+        if self.answer not in (None, "text") and self.best_metric == "rougeL":
             self.best_metric = "accuracy"  # ROUGE says nothing of a value.
         if self.loss == "topk_kl" and self.store_top_k == 1:
             raise common.Mistake("--loss topk_kl is always 0 with --store-top-k 1; use 2 or more")
@@ -235,7 +237,8 @@ class Store:
     def _read_header(self) -> common.Row:
         """Nothing, if no scores are there yet."""
         names = {path.name for path in self.folder.glob("*")}
-        if names <= {".lock", "index.npy", "store.json"} and not self.folder.is_file():
+        has_no_scores = names <= {".lock", "index.npy", "store.json"}
+        if has_no_scores and not self.folder.is_file():
             return {}
         with suppress(OSError, ValueError, LookupError, TypeError):
             header = json.loads((self.folder / "store.json").read_bytes())
@@ -384,7 +387,8 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
         if len(rows) == 0:
             break
     ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
-    return answers.masked_fill(ends.cumsum(1) > ends, -1)
+    ends_before = ends.cumsum(1) - ends.long()
+    return answers.masked_fill(ends_before > 0, -1)
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
@@ -565,9 +569,11 @@ def main(args: Args) -> None:
             _open_for(store, data)
         elif not data.train:
             raise common.Mistake("--steps 0 reads no training rows. To write a store and stop, give --only-store")
-        elif args.check:
+        elif args.check and teacher:
             positions = _index(splits)[:, 1].sum()
             common.say(f"The store would take {positions * store.record.itemsize / 1e6:,.1f} MB.")
+            gib = sum(weight.nbytes for weight in teacher.all_weights.values()) / 2**30
+            common.say(f"While it is written, the teacher's weights take {gib:,.1f} GiB. The estimate is of training.")
         if args.check:
             common.estimate_memory(data, student)
         run.begin(data, student, store)

@@ -189,6 +189,53 @@ def test_with_no_room_beside_training_nothing_is_kept_and_each_capture_gets_room
 
 
 @slow
+def test_a_cache_that_is_dropped_is_freed_at_once(tiny, monkeypatch):
+    model = load(tiny("llama"), dtype="fp16")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10**9, 100_000))
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(3):
+            sample(model, max_new_tokens=4)
+        caches = [found for found in gc.get_objects() if type(found) is Cache and found.rows == len(EXAMPLES)]
+    finally:
+        gc.enable()
+    assert caches == []
+
+
+@slow
+@pytest.mark.parametrize(("training", "kept"), [(6, True), (8, False)])
+def test_a_large_cache_is_kept_where_it_fits_beside_training(tiny, monkeypatch, training, kept):
+    """In tenths of the GPU, of which the cache takes two. Once it is kept, the peak includes it."""
+    model = load(tiny("llama"), dtype="fp16")
+    sample(model, max_new_tokens=4)
+    supply = model._supply
+    tenth = supply._held() // 2
+    supply._graphs, supply._peak_of_rest, supply.has_trained = None, 0, True
+    supply._copy.empty()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10**9, 10 * tenth))
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: training * tenth + supply._held())
+    for _ in range(3):
+        sample(model, max_new_tokens=4)
+        assert (supply._graphs is not None) == kept
+
+
+@slow
+def test_a_step_that_waits_only_with_many_rows_is_run_without_a_graph(tiny, monkeypatch, calls, capsys):
+    expected, step = cpu_answers(tiny()), Cache.step
+
+    def waiting_step(cache, net, tokens, length):
+        if len(tokens) > 8:
+            tokens.tolist()
+        return step(cache, net, tokens, length)
+
+    monkeypatch.setattr(Cache, "step", waiting_step)
+    assert sample(load(tiny())) == expected
+    assert "12 rows are decoded without a CUDA graph (called a synchronizing" in capsys.readouterr().out
+    assert calls["capture_end failed"] == 0
+
+
+@slow
 def test_one_models_graphs_outlive_anothers(tiny):
     first, second, examples = load(tiny(), dtype="fp16"), load(tiny(), dtype="fp16"), answered(3, steps=4)
     torch._C._cuda_clearCublasWorkspaces()

@@ -73,6 +73,7 @@ def test_a_run_takes_the_fast_paths_and_agrees_with_the_cpu(tiny, tmp_path, scri
     assert "but slower" not in job.said and "Warning" not in job.said, job.said
     assert len(job.reports) == ranks
     for report in job.reports:
+        assert not report["cudnn"]
         assert {found for found, _ in report["models"]} == {repr(paths)}
         assert {found for _, found in report["models"] if found} == {repr(way)} or script == "rank_ft"
     if paths.flash:  # Under FSDP the model is still in main memory when it is probed.
@@ -83,6 +84,15 @@ def test_a_run_takes_the_fast_paths_and_agrees_with_the_cpu(tiny, tmp_path, scri
         slack = 3 if name == "grad_norm" else 1
         expected = pytest.approx(metrics(cpu, name, split), rel=slack * ROUNDING[dtype])
         assert metrics(device, name, split) == expected, (name, split)
+
+
+@slow
+def test_a_released_script_runs_whole_on_the_device(tiny, tmp_path):
+    flags = flags_for("promptkd", ["llama", "gpt2"], tiny, tmp_path) | {"no_baselines": None}
+    job = jobs.finish("released.promptkd", tmp_path / "device", dtype="bf16", **flags)
+    assert "but slower" not in job.said
+    jobs.repeat_on_cpu(job, "released.promptkd", tmp_path / "cpu", **flags)
+    assert metrics(tmp_path / "device", "loss") == pytest.approx(metrics(tmp_path / "cpu", "loss"), rel=0.04)
 
 
 @slow

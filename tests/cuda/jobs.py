@@ -73,6 +73,7 @@ def _rank(name, words, env, log, faults):
         fault()
     sys.argv[1:] = words
     common.launch(script.main, script.Args)
+    report["cudnn"] = torch.backends.cuda.cudnn_sdp_enabled()
     report["models"] = [[repr(net.paths), supply.way and repr(supply.way)] for net, supply in report["models"]]
     Path(f"{log}.{env.get('RANK', 0)}").write_text(json.dumps(report))
 
