@@ -63,7 +63,9 @@ def cover_or_seek(runs: dict[str, Path], test: Path, path: Path) -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(runs["teacher"] / "final")
     texts = []
     for row in map(json.loads, test.read_bytes().splitlines()):
-        texts.append((tokenizer.encode(row["prompt"]), tokenizer.encode(row["completion"][0])))
+        prompt = tokenizer.encode(row["prompt"])
+        whole = tokenizer.encode(row["prompt"] + row["completion"][0])  # On its own, the answer would get a space.
+        texts.append((prompt, whole[len(prompt) :]))
     probs = {name: _distributions(runs[name], texts) for name in _LOSSES}
     before = [answer[:length] for _, answer in texts for length in range(len(answer))]
     # Of the positions where the teacher has a real choice, show the one where the students' gap is the median.
