@@ -14,7 +14,7 @@ from .running import score
 
 _TEMPERATURES = (0, 0.5, 0.75, 1)
 _TOKENS_SHOWN = 8
-_RANKS_SHOWN = 30
+_FAR = 20
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = {"teacher": "#555555", "sft": "#009E73", "kd": "#0072B2", "reverse-kl": "#D55E00", "on-policy": "#CC79A7"}
 _MARKERS = {"teacher": "o", "sft": "s", "kd": "^", "reverse-kl": "v", "on-policy": "D"}
@@ -50,16 +50,32 @@ def _draw_one_position(axes: Any, probs: dict[str, Tensor], tokenizer: Any) -> N
     axes.legend(frameon=False)
 
 
-def _draw_by_rank(axes: Any, probs: dict[str, Tensor]) -> None:
-    order = probs["teacher"].topk(_RANKS_SHOWN).indices
-    for name, p in probs.items():
-        means = p.gather(1, order).mean(0)
-        axes.semilogy(range(1, _RANKS_SHOWN + 1), means, color=_COLOURS[name], marker=_MARKERS[name], markersize=3)
-    axes.set(xlabel="the token's rank for the teacher", ylabel="mean probability", title="All positions")
+def _draw_mistakes(axes: Any, probs: dict[str, Tensor]) -> None:
+    """Each KL punishes one way of being wrong: a token that one model gives over 20 times what the other does."""
+    p = probs["teacher"]
+    for place, name in enumerate(("kd", "reverse-kl")):
+        q = probs[name]
+        missed = (p * (p > _FAR * q)).sum(-1).mean()
+        invented = (q * (q > _FAR * p)).sum(-1).mean()
+        places = torch.arange(2) + 0.35 * (place - 0.5)
+        axes.bar(places, [missed, invented], width=0.35, color=_COLOURS[name])
+    axes.set_xticks([0, 1], ["the teacher's, that\nthe student misses", "the student's, that\nthe teacher rules out"])
+    axes.set(ylabel="mean probability", title="All positions")
+
+
+def _typical_choice(probs: dict[str, Tensor]) -> int:
+    """Of the positions where the teacher has a choice and both students know it best, that of the median gap."""
+    p = probs["teacher"]
+    choices = p.amax(-1).argsort()[: max(1, len(p) // 4)]
+    top = p[choices].topk(_TOKENS_SHOWN).indices
+    known = torch.minimum(*(probs[name][choices].gather(1, top).sum(-1) for name in ("kd", "reverse-kl")))
+    choices = choices[known >= known.median()]
+    gaps = probs["reverse-kl"][choices].amax(-1) - probs["kd"][choices].amax(-1)
+    return int(choices[gaps.median(0).indices])
 
 
 def cover_or_seek(runs: dict[str, Path], test: Path, path: Path) -> None:
-    """The teacher beside a student of each KL: where it is least sure of the next token, and on average."""
+    """The teacher beside a student of each KL: where it has a choice of the next token, and on average."""
     tokenizer: Any = AutoTokenizer.from_pretrained(runs["teacher"] / "final")
     texts = []
     for row in map(json.loads, test.read_bytes().splitlines()):
@@ -68,17 +84,14 @@ def cover_or_seek(runs: dict[str, Path], test: Path, path: Path) -> None:
         texts.append((prompt, whole[len(prompt) :]))
     probs = {name: _distributions(runs[name], texts) for name in _LOSSES}
     before = [answer[:length] for _, answer in texts for length in range(len(answer))]
-    # Of the positions where the teacher has a real choice, show the one where the students' gap is the median.
-    choices = (probs["teacher"].amax(-1) <= probs["teacher"].amax(-1).quantile(0.1)).nonzero()[:, 0]
-    gaps = probs["reverse-kl"].amax(-1) - probs["kd"].amax(-1)
-    position = int(choices[gaps[choices].median(0).indices])
+    position = _typical_choice(probs)
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[3, 2])
     _draw_one_position(left, {name: p[position] for name, p in probs.items()}, tokenizer)
     context = tokenizer.decode(before[position][-8:]).strip()
     left.set_title(f"After “{context}”" if context else "An answer's first token", parse_math=False)
-    _draw_by_rank(right, probs)
+    _draw_mistakes(right, probs)
     _save(figure, path)
 
 
