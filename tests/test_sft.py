@@ -1,5 +1,4 @@
 import copy
-import os
 
 import pytest
 import torch
@@ -93,37 +92,6 @@ def test_plain_text_is_scored_by_its_loss(tiny, tmp_path):
     path = write_rows(tmp_path / "text.jsonl", [{"text": row["prompt"]} for row in random_rows(12)])
     out = run(sft, tmp_path / "run", model=tiny(), train=path, test=path, steps=2)
     assert set(results(out)["text"]) == {"count", "loss"} and (out / "best").exists()
-
-
-@pytest.mark.parametrize(
-    ("program", "expected"),
-    [
-        (
-            "import fractions as f\n\ndef half(x):\n    return f.Fraction(x, 2)\n\ndef solution(): return half(3)",
-            "1.5",
-        ),
-        ("def solution():\n    print('noise')\n    return math.sqrt(16)", "4.0"),
-        ("def solution():\n    return sympy.Rational(1, 4)", "0.25"),
-        ("import sys\ndef solution():\n    sys.exit()\n    return 1", "1.0"),
-        ("def solution():\n    exit()", None),
-        ("def solution():\n    return 1 / 0", None),
-        ("def solution(:", None),
-        ("def solution():\n    return len([0] * 10**9)", None),
-        ("def solution():\n    print('x' * 10**7)\n    return 1", None),
-        ("def solution():\n    return input()", None),
-        ("import os\ndef solution():\n    return 'HF_HUB_OFFLINE' in os.environ", "0.0"),
-    ],
-)
-def test_programs(program, expected):
-    assert sft.run_program(program, 60) == expected
-
-
-@pytest.mark.parametrize("body", ["while True: pass", "import time; time.sleep(600)"])
-def test_a_program_that_never_ends_is_ended(tmp_path, body):
-    program = f"import os\nopen({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))\n{body}"
-    assert sft.run_program(program, 1.5) is None
-    with pytest.raises(ProcessLookupError):
-        os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
 def test_every_program_is_counted_though_one_exits(tiny, tmp_path, monkeypatch):

@@ -44,7 +44,7 @@ def _draw_one_position(axes: Any, probs: dict[str, Tensor], tokenizer: Any) -> N
         heights = [*p[top].tolist(), 1 - p[top].sum().item()]
         places = torch.arange(len(heights)) + 0.27 * (place - 1)
         axes.bar(places, heights, width=0.27, color=_COLOURS[name], label=_LOSSES[name])
-    words = [tokenizer.decode(token).strip() for token in top]
+    words = [tokenizer.decode(token).strip() or "(blank)" for token in top]
     axes.set_xticks(range(len(words) + 1), [*words, "all others"], rotation=40, ha="right", parse_math=False)
     axes.set_ylabel("probability")
     axes.legend(frameon=False)
@@ -66,7 +66,8 @@ def _draw_mistakes(axes: Any, probs: dict[str, Tensor]) -> None:
 def _typical_choice(probs: dict[str, Tensor]) -> int:
     """Of the positions where the teacher has a choice and both students know it best, that of the median gap."""
     p = probs["teacher"]
-    choices = p.amax(-1).argsort()[: max(1, len(p) // 4)]
+    unsure = int((p.amax(-1) < 0.6).sum())
+    choices = p.amax(-1).argsort()[: max(1, unsure)]
     top = p[choices].topk(_TOKENS_SHOWN).indices
     known = torch.minimum(*(probs[name][choices].gather(1, top).sum(-1) for name in ("kd", "reverse-kl")))
     choices = choices[known >= known.median()]
