@@ -153,6 +153,13 @@ def test_the_balancing_loss_is_the_models_own(small, tmp_path, model_type):
     assert (ours.cpu() - theirs).norm() < 1e-2 * theirs.norm()
 
 
+def test_one_that_is_asked_for_and_not_given_is_named(tiny, monkeypatch, capsys):
+    model = load(tiny("mixtral", output_router_logits=True))
+    monkeypatch.setattr("transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func", lambda *_: 0)
+    assert model(common.Batch(EXAMPLES), dropout=True).balancing_loss == 0
+    assert "mixtral gives none" in capsys.readouterr().err
+
+
 def test_there_is_none_unless_the_config_asks(small):
     assert load(small("mixtral"))(common.Batch(EXAMPLES), dropout=True).balancing_loss == 0
 

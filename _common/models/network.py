@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,10 @@ from torch import Tensor, nn
 from ..aliases import Row
 from ..data.batches import Batch
 from ..data.examples import Example
-from ..ranks import to_device
+from ..ranks import to_device, warn
 from .attention import BY_LAYOUT, PackedRows
+
+_warn_once = cache(warn)
 
 
 @dataclass(frozen=True)
@@ -159,6 +162,7 @@ class Network(nn.Module):
         config = self.hf.config.get_text_config()
         coefficient = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
         if not torch.is_tensor(loss) or coefficient is None:
+            _warn_once(f"the config asks for a balancing loss, but transformers' {config.model_type} gives none")
             return None
         return coefficient * loss.float()
 

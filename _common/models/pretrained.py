@@ -56,6 +56,8 @@ def read(source: str, config: Any, dtype: torch.dtype, args: Args) -> Any:
     for weight in hf.parameters() if unpacking else ():
         if weight.dtype == torch.bfloat16:  # Unpacking gives this type, whatever was asked for.
             weight.data = weight.data.to(dtype)
+    if unpacking:  # Otherwise transformers 5.17 saves the unpacked weights under the packed ones' names.
+        hf._weight_conversions = None
     try:
         hf.generation_config.validate(strict=True)
     except ValueError:  # We never use these settings, but transformers would refuse to save a model with them.
