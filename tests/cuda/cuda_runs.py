@@ -1,12 +1,13 @@
 """Whole runs on the device. Between them they cover each script, family, 16-bit type and way to use two ranks."""
 
+import shutil
 from pathlib import Path
 
 import jobs
 import pytest
 import torch
 from devices import EVERY_PATH, FASTEST_WAY, SIMULATED
-from helpers import metrics, random_rows, ranking_rows, run, weights, write_rows
+from helpers import ROOT, metrics, random_rows, ranking_rows, run, weights, write_rows
 
 import common
 import promptkd
@@ -87,11 +88,13 @@ def test_a_run_takes_the_fast_paths_and_agrees_with_the_cpu(tiny, tmp_path, scri
 
 
 @slow
-def test_a_released_script_runs_whole_on_the_device(tiny, tmp_path):
+def test_a_released_script_runs_whole_on_the_device(tiny, tmp_path, monkeypatch):
+    shutil.copy(ROOT / "tests/released/promptkd.py", tmp_path / "old_fork.py")
+    monkeypatch.syspath_prepend(tmp_path)
     flags = flags_for("promptkd", ["llama", "gpt2"], tiny, tmp_path) | {"no_baselines": None}
-    job = jobs.finish("released.promptkd", tmp_path / "device", dtype="bf16", **flags)
+    job = jobs.finish("old_fork", tmp_path / "device", dtype="bf16", **flags)
     assert "but slower" not in job.said
-    jobs.repeat_on_cpu(job, "released.promptkd", tmp_path / "cpu", **flags)
+    jobs.repeat_on_cpu(job, "old_fork", tmp_path / "cpu", **flags)
     assert metrics(tmp_path / "device", "loss") == pytest.approx(metrics(tmp_path / "cpu", "loss"), rel=0.04)
 
 
