@@ -42,6 +42,7 @@ METHODS = {
     "distillm2": ("examples/forks/distillm.py", "--method distillm2", "prompts"),
     "stored": ("examples/forks/stored_kd.py", "--store {students}/store", "labelled"),
     "cross-tokenizer": ("examples/forks/cross_tokenizer.py", "", "prompts"),
+    "cross-labelled": ("examples/forks/cross_tokenizer.py", "--on-policy 0", "labelled"),
     # PromptKD with one thing changed. With no prompt at all, it is on-policy.
     "no-anchor": ("promptkd.py", PROMPT + " --base-coef 0", "prompts"),
     "long-prompt": ("promptkd.py", PROMPT + " --prompt-length 20", "prompts"),
