@@ -209,9 +209,8 @@ class Model(Tokens):
         if not dist.is_initialized():
             join_ranks(store=dist.HashStore(), rank=0, world_size=1)
         net, structure = readying.read_on_rank_zero(lambda: self._read(folder, torch.device("cpu")))
-        if (
-            rank() > 0
-        ):  # transformers learns which outputs a model can give, such as its router's, only by building one.
+        if rank() > 0:
+            # transformers learns which outputs a model can give, such as its router's, only by building one.
             weights.sketch_network(self, self.config, self.dtype)
         options = readying.fsdp_options(self.dtype, self.args.cpu_offload)
         for block in readying.receive_blocks(net):

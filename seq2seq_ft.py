@@ -5,7 +5,7 @@ the answer's tokens, -log q(y), as a mean over a step's tokens or, as in CPM-2, 
 
     torchrun --nproc_per_node 8 seq2seq_ft.py --model google/flan-t5-small --train rows.jsonl --beams 4
 
-Shapes: B rows, W beams, N answer positions, V vocabulary.
+Shapes: B rows, W beams, N answer positions, V vocabulary. q is the next-token distribution, and y the true token.
 Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
@@ -134,10 +134,10 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
     rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
     running = torch.ones_like(rows, dtype=torch.bool)
     tokens = None
-    for t in range(args.max_new_tokens):
+    for i in range(args.max_new_tokens):
         logits = decoder.next_logits(tokens)
-        tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
-        answers[rows, t] = tokens
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
+        answers[rows, i] = tokens
         running &= torch.isin(tokens, stop_ids, invert=True)
         kept = decoder.drop_finished(running)
         rows, running = rows[kept], running[kept]

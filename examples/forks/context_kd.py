@@ -1,6 +1,6 @@
 """Distillation from a teacher that reads more than its student: a system prompt, a document or a worked answer.
 
-The student answers its prompt x. The teacher reads a prompt of its own, x⁺, and then the same answer y:
+The student q answers its prompt x. The teacher p reads a prompt of its own, x⁺, and then the same answer y:
 
     loss = divergence(p(· | x⁺, y so far), q(· | x, y so far)), as a mean over a step's answer tokens
 
@@ -291,10 +291,10 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
     rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
     running = torch.ones_like(rows, dtype=torch.bool)
     tokens = None
-    for t in range(args.max_new_tokens):
+    for i in range(args.max_new_tokens):
         logits = decoder.next_logits(tokens)
-        tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
-        answers[rows, t] = tokens
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
+        answers[rows, i] = tokens
         running &= torch.isin(tokens, stop_ids, invert=True)
         kept = decoder.drop_finished(running)
         rows, running = rows[kept], running[kept]

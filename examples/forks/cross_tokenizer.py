@@ -1,7 +1,8 @@
 """Distillation across tokenizers, by byte-prefix marginalisation (Wang et al., arXiv 2607.22334).
 
 The teacher reads the student's answer in its own tokens. Each token that it might say next gives its probability to the
-longest student token that its bytes begin with. That makes a target τ over the student's tokens and a residual ∅:
+longest student token that its bytes begin with. That makes a target τ over the student's tokens and a residual ∅.
+With q the student's next-token distribution:
 
     loss = KL(τ || q), as a mean over a step's answer tokens, where ∅ stands for all the tokens that τ leaves out
 
@@ -332,10 +333,10 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
     rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
     running = torch.ones_like(rows, dtype=torch.bool)
     tokens = None
-    for t in range(args.max_new_tokens):
+    for i in range(args.max_new_tokens):
         logits = decoder.next_logits(tokens)
-        tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
-        answers[rows, t] = tokens
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
+        answers[rows, i] = tokens
         running &= torch.isin(tokens, stop_ids, invert=True)
         kept = decoder.drop_finished(running)
         rows, running = rows[kept], running[kept]

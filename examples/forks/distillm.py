@@ -1,6 +1,7 @@
 """DistiLLM and DistiLLM-2 (Ko et al., arXiv 2402.03898 and 2503.07067): skewed KLs, and a choice of answers for them.
 
 A skewed KL compares a distribution with a mixture that holds a little of it, α, so the ratio stays bounded.
+With p the teacher's next-token distribution and q the student's:
 
     distillm:   loss = KL(q || αq + (1 - α)p), as a mean over a step's answer tokens. A share φ of the steps trains on
                 the student's answers, some of them replayed from a buffer. φ rises when the dev loss does.
@@ -189,10 +190,10 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
     rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
     running = torch.ones_like(rows, dtype=torch.bool)
     tokens = None
-    for t in range(args.max_new_tokens):
+    for i in range(args.max_new_tokens):
         logits = decoder.next_logits(tokens)
-        tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
-        answers[rows, t] = tokens
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
+        answers[rows, i] = tokens
         running &= torch.isin(tokens, stop_ids, invert=True)
         kept = decoder.drop_finished(running)
         rows, running = rows[kept], running[kept]
@@ -470,14 +471,13 @@ def _first_state(student: common.Model, dev: common.Split | None, args: Args) ->
 
 
 def _score_baselines(
-    run: common.Run, student: common.Model, teacher: common.Model | None, dev: common.Split, args: Args
+    run: common.Run, student: common.Model, teacher: common.Model, dev: common.Split, args: Args
 ) -> None:
     scores, _ = evaluate(student, teacher, dev, args, args.generates_on_dev)
     run.report_baseline("untrained", scores)
-    if teacher:
-        generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
-        scores, _ = evaluate(teacher, None, dev, args, generate)
-        run.report_baseline("teacher", scores)
+    generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
+    scores, _ = evaluate(teacher, None, dev, args, generate)
+    run.report_baseline("teacher", scores)
 
 
 def main(args: Args) -> None:

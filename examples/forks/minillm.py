@@ -187,12 +187,12 @@ def _write_mixed_answers(
     rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
     running = torch.ones_like(rows, dtype=torch.bool)
     tokens = None
-    for t in range(args.max_new_tokens):
+    for i in range(args.max_new_tokens):
         logits = decoder.next_logits(tokens)
         if guide:
             logits = mixture(guide.next_logits(tokens), logits, args.teacher_mix)
-        tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
-        answers[rows, t] = tokens
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
+        answers[rows, i] = tokens
         running &= torch.isin(tokens, stop_ids, invert=True)
         kept = decoder.drop_finished(running)
         rows, running = rows[kept], running[kept]
@@ -475,14 +475,13 @@ def _plain_text(student: common.Model, args: Args, scratch: Path) -> common.Spli
 
 
 def _score_baselines(
-    run: common.Run, student: common.Model, teacher: common.Model | None, dev: common.Split, args: Args
+    run: common.Run, student: common.Model, teacher: common.Model, dev: common.Split, args: Args
 ) -> None:
     scores, _ = evaluate(student, teacher, dev, args, args.generates_on_dev)
     run.report_baseline("untrained", scores)
-    if teacher:
-        generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
-        scores, _ = evaluate(teacher, None, dev, args, generate)
-        run.report_baseline("teacher", scores)
+    generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
+    scores, _ = evaluate(teacher, None, dev, args, generate)
+    run.report_baseline("teacher", scores)
 
 
 def main(args: Args) -> None:

@@ -1,7 +1,7 @@
 """Distillation from stored scores: the teacher reads the answers once, and any number of students learn without it.
 
-At each position the store keeps the teacher's k likeliest tokens, and the mass of all the others as one bucket.
-The student's distribution is put into the same k + 1 buckets, and then, as in kd.py,
+At each position the store keeps the teacher's k likeliest tokens, and the mass of all the others as one bucket: p.
+The student's distribution q is put into the same k + 1 buckets, and then, as in kd.py,
 
     loss = (1 - r) cross-entropy + r divergence(p, q), as a mean over a step's answer tokens
 
@@ -376,10 +376,10 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
     rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
     running = torch.ones_like(rows, dtype=torch.bool)
     tokens = None
-    for t in range(args.max_new_tokens):
+    for i in range(args.max_new_tokens):
         logits = decoder.next_logits(tokens)
-        tokens = decoder.call(pick, logits, decoder.history, uniform[:, t], args)  # On a GPU, this replays a graph.
-        answers[rows, t] = tokens
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
+        answers[rows, i] = tokens
         running &= torch.isin(tokens, stop_ids, invert=True)
         kept = decoder.drop_finished(running)
         rows, running = rows[kept], running[kept]
