@@ -42,7 +42,7 @@ from _common.data.splits import Data, Split, load_data, load_split, step_indices
 from _common.data.tokens import Tokens, tokenizer_difference
 from _common.disk import FORMAT_VERSION
 from _common.errors import Mistake, blame, is_out_of_memory
-from _common.fields import as_text, fill_template, template_fields
+from _common.fields import as_text, fill_template, formatted_fields, template_fields
 from _common.flags import flag, parse_flags
 from _common.models import readying, weights
 from _common.models.chunks import Function, Source, join_chunks, sum_chunks
@@ -103,6 +103,7 @@ __all__ = [
     "estimate_memory",
     "fill_template",
     "flag",
+    "formatted_fields",
     "gather",
     "gather_predictions",
     "judge",

@@ -9,6 +9,8 @@ from typing import Any
 from .aliases import Row
 from .errors import Mistake
 
+_USUAL_FLAGS = "--template or --target"
+
 
 def as_text(value: Any) -> str:
     """A field as text. A list of sentences is joined by spaces."""
@@ -47,7 +49,7 @@ def formatted_fields(template: str) -> list[str]:
     return fields
 
 
-def look_up(name: str, row: Row) -> Any:
+def look_up(name: str, row: Row, option: str = _USUAL_FLAGS) -> Any:
     """The value of a template's field, such as `question` or `choices[text][0]`."""
     first, *keys = name.replace("]", "").split("[")
     try:
@@ -55,15 +57,18 @@ def look_up(name: str, row: Row) -> Any:
         for key in keys:
             value = value[int(key) if isinstance(value, list) else key]
     except (LookupError, TypeError, ValueError):
-        raise Mistake(f"--template or --target asks for {{{name}}}, but the fields are {list(row)}") from None
+        raise Mistake(f"{option} asks for {{{name}}}, but the fields are {list(row)}") from None
     return value
 
 
-def fill_template(template: str, row: Row) -> str:
-    """A format string over a row's fields, which go in as the file has them. A typed \\n is a new line."""
+def fill_template(template: str, row: Row, option: str = _USUAL_FLAGS) -> str:
+    """A format string over a row's fields, which go in as the file has them. A typed \\n is a new line.
+
+    `option` is the flag that gave the template, for errors to name.
+    """
     pieces = []
     for text, name, _, _ in string.Formatter().parse(template.replace("\\n", "\n")):
         pieces.append(text)
         if name is not None:
-            pieces.append(as_text(look_up(name, row)))
+            pieces.append(as_text(look_up(name, row, option)))
     return "".join(pieces)

@@ -160,6 +160,8 @@ def test_check_shows_both_prompts_and_counts_those_too_long(given, tmp_path, cap
         ({"teacher_template": None}, "would know nothing more"),
         ({"teacher_template": "Be brief."}, "needs a field"),
         ({"teacher_template": "{"}, "for a brace"),
+        ({"teacher_template": "{prompt:.20}"}, "--teacher-template gives {prompt} a format"),
+        ({"teacher_template": "{prompt!r}"}, "--teacher-template gives {prompt} a format"),
         ({"teacher_template": "{hint}"}, "line 1: --teacher-template asks for {hint}"),
         ({"max_teacher_prompt_length": 600}, "--max-teacher-prompt-length 600"),
         ({"ema_rate": 0.1, "teacher": "other"}, "no --teacher"),

@@ -89,6 +89,9 @@ class Args(common.Args):
             raise common.Mistake(f"--teacher-template: {error}. Write {{{{ or }}}} for a brace") from None
         if not fields:
             raise common.Mistake("--teacher-template replaces the question, so it needs a field, such as {prompt}")
+        formatted = common.formatted_fields(self.teacher_template)
+        if formatted:
+            raise common.Mistake(f"--teacher-template gives {{{formatted[0]}}} a format, but fields go in as they are")
         if not self.teacher and not self.teacher_system and self.teacher_template == "{prompt}":
             raise common.Mistake("the teacher would know nothing more; give --teacher-system or --teacher-template")
         if self.ema_rate and (self.teacher or self.tune not in ("full", "lora")):
@@ -153,10 +156,7 @@ def _with_context(standard: common.Row, fields: common.Row, args: Args) -> commo
     """The student's prompt, before any chat template, as the teacher gets it."""
 
     def asked(prompt: str) -> str:
-        try:
-            return common.fill_template(args.teacher_template, fields | {"prompt": prompt})
-        except common.Mistake as mistake:
-            raise common.Mistake(str(mistake).replace("--template or --target", "--teacher-template")) from None
+        return common.fill_template(args.teacher_template, fields | {"prompt": prompt}, "--teacher-template")
 
     def joined(*parts: str) -> str:
         return "\n\n".join(filter(None, parts))
