@@ -11,74 +11,57 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from itertools import chain
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 if __package__ and not TYPE_CHECKING:
-    from ._report import cells, columns, comparing, curves, figure, methods, runs, significance, tables, terminal
+    from ._report import comparability, curves, formats, runs, table
 else:
-    sys.path.append(str(Path(__file__).resolve().parent))  # for a program that loads this file by its path
-    from _report import cells, columns, comparing, curves, figure, methods, runs, significance, tables, terminal
-
-# These may be imported from here.
-Row = runs.Row
-Methods = methods.Methods
-Table = cells.Table
-paired_bootstrap = significance.paired_bootstrap
+    from _report import comparability, curves, formats, runs, table
 
 
-def _read_runs(given: Sequence[str]) -> list[runs.Run]:
-    folders = [Path(os.path.abspath(name)) for name in given]
-    found = []
-    for folder in dict.fromkeys(folders):
-        if folder.is_file():  # runs/* may hold notes and pictures.
-            continue
-        run = runs.read_run(folder)
-        if not run.results:
-            terminal.warn(f"{folder} is unfinished or has no scores, so it is left out of the table")
-        found.append(run)
-    # The finished ones come first, so that an abandoned try of a seed doesn't take the place of the finished one.
-    return sorted(found, key=lambda run: not run.results)
-
-
-def _print_table(scored: Methods, args: argparse.Namespace) -> None:
-    new_names = dict(args.rename)
-
-    def row(given: str, option: str) -> str:
-        name = new_names.get(given, given)  # A renamed row still answers to its old name.
-        return methods.find_row(scored, name, option)
-
-    baseline = None
-    if args.baseline:
-        baseline = row(args.baseline, "--baseline")
-    references = {row(given, "--reference") for given in args.reference}
-    scored_runs = list(chain.from_iterable(scored.values()))
-    chosen = columns.choose_columns(scored_runs, args)
-    table = cells.make_table(scored, chosen, baseline, references)
-    if args.format == "csv":
-        tables.print_csv(table, scored, baseline)
-    else:
-        tables.print_text(table, scored, baseline, args.digits, args.format)
+def _find_row(methods: runs.Methods, given: str, option: str) -> str:
+    """The row that the user means, by its name or by one of its folders."""
+    if given in methods:
+        return given
+    endings = (os.path.abspath(given), f"/{given}")
+    found = [name for name, seeds in methods.items() if any(str(run.folder).endswith(endings) for run in seeds)]
+    if len(found) != 1:
+        raise runs.Mistake(f"{option} {given}: give one of the rows, {', '.join(methods)}")
+    return found[0]
 
 
 def _report(args: argparse.Namespace) -> None:
-    found = methods.find_methods(_read_runs(args.runs))
-    found = methods.renamed(found, dict(args.rename))
-    scored = methods.finished(found)
-    if not scored and not args.plot:
-        raise terminal.Mistake("none of these is a folder with scores. --plot draws the curves of unfinished runs")
-    comparing.warn_of_differences(found if args.plot else scored)
+    found = runs.find_methods(runs.read_runs(args.runs))
+    new_names = {_find_row(found, given, "--rename"): name for given, name in args.rename}
+    methods, finished = {}, {}
+    for name, seeds in found.items():
+        name = new_names.get(name, name)
+        if name in methods:
+            raise runs.Mistake(f"--rename: two rows would be called {name}")
+        methods[name] = seeds
+        if seeds[0].results:
+            finished[name] = [run for run in seeds if run.results]
+    if not finished and not args.plot:
+        raise runs.Mistake("none of these is a folder with scores. --plot draws the curves of unfinished runs")
+    comparability.warn_of_differences(methods if args.plot else finished)
     if args.plot:
-        panels = curves.make_panels(found, args)
-        figure.save_figure(args.plot, panels, list(found), args.width)
-    if scored:
-        _print_table(scored, args)
+        curves.save_figure(methods, args)
+    if finished:
+        # A renamed row still answers to its old name.
+        args.reference = [_find_row(finished, new_names.get(row, row), "--reference") for row in args.reference]
+        if args.baseline:
+            args.baseline = _find_row(finished, new_names.get(args.baseline, args.baseline), "--baseline")
+        formats.PRINTERS[args.format](table.make_table(finished, args), finished, args)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {runs.visible(message)}\n")  # argparse's own messages quote the arguments too.
 
 
 def _width(text: str) -> float:
-    if text in figure.WIDTHS:
-        return figure.WIDTHS[text]
+    if text in curves.WIDTHS:
+        return curves.WIDTHS[text]
     if text.replace(".", "", 1).isdecimal() and 2 <= float(text) <= 30:
         return float(text)
     raise argparse.ArgumentTypeError(f"expected column, page, or inches from 2 to 30, found {text!r}")
@@ -91,14 +74,14 @@ def _steps(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = _Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="a run's folder")
     add("--metric", nargs="+", default=[], help="scores in results.json (default: the runs' main one)")
     add("--rename", nargs=2, action="append", default=[], metavar=("ROW", "NAME"), help="once for each row")
 
     add = parser.add_argument_group("the table").add_argument
-    add("--format", choices=["markdown", "latex", "csv"], default="markdown", help="(default: markdown)")
+    add("--format", choices=formats.PRINTERS, default="markdown", help="(default: markdown)")
     add("--splits", nargs="+", metavar="NAME", help="the sets to show (default: the test sets, or with none, dev)")
     add("--by", choices=["task_name", "category", "topic"], help="add a column for each such group (default: none)")
     add("--baseline", metavar="ROW", help="a row or its folder, to test each other row against (default: none)")
@@ -119,8 +102,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     try:
         _report(parser.parse_args(argv))
-    except (terminal.Mistake, OSError) as mistake:
-        parser.exit(2, f"error: {terminal.visible(str(mistake))}\n")
+    except (runs.Mistake, OSError) as mistake:
+        parser.error(str(mistake))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
-"""examples/report.py, on runs with chosen scores and on real ones."""
+"""examples/report.py, on written run folders with chosen scores, and once on real runs."""
 
 import cProfile
 import csv
+import dataclasses
 import importlib
 import io
 import json
+import math
 import os
 import pstats
 import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -17,17 +20,17 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from helpers import ROOT, random_rows, ranking_rows, results, run, write_rows
+from helpers import ROOT, random_rows, results, run, write_rows
 from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
 from scipy import stats
 
 import common
-import promptkd
-import rank_ft
-from _common.flags import declared_flags
+import kd
+import sft
 from examples import report
-from examples._report.runs import FORMAT_VERSION
+from examples._report.runs import FORMAT_VERSION, IGNORED_FLAGS
+from examples._report.significance import paired_bootstrap
 
 KD = ("kd.py", "1" * 64)
 EDITED = ("kd.py", "2" * 64)
@@ -66,6 +69,30 @@ def made(tmp_path):
             scores[f"rougeL/topic/{topic}"] = statistics.mean(x["rougeL"] for x in lines if x["topic"] == topic)
         (folder / "results.json").write_text(json.dumps({"dev": {"rougeL": 99}, named: scores}))
         return str(folder)
+
+    return make
+
+
+def change(folder, file="config.json", **changes):
+    """Set keys of one of the run's files. An object is merged into the one that is there."""
+    path = Path(folder, file)
+    stored = json.loads(path.read_text())
+    for key, value in changes.items():
+        stored[key] = stored.get(key, {}) | value if isinstance(value, dict) else value
+    path.write_text(json.dumps(stored))
+
+
+@pytest.fixture
+def current(made):
+    """current(name, score) is a run of format 3 with default flags, on twelve rows."""
+
+    def make(name, score, scores=(), config=(), **flags):
+        defaults = {"max_prompt_length": None, "max_new_tokens": None, "best_metric": None, "save_minutes": 30}
+        defaults |= {"eval_temperature": 0.0, "top_k": 0, "top_p": 1.0, "code": [KD]}
+        folder = made(name, [[score] * 12], **defaults | flags)
+        change(folder, **{"format_version": 3, "data": {"--dev": "d" * 64}} | dict(config))
+        change(folder, "results.json", **{"my set": {"hit_limit": 0.0, "no_value": 0.0} | dict(scores)})
+        return folder
 
     return make
 
@@ -171,19 +198,13 @@ def test_equal_runs_do_not_differ(made, shown):
     assert "+0.00 [+0.00, +0.00], p = 1.000" in shown(*runs, "--baseline", "a").out
 
 
-def test_warnings_name_what_differs_and_other_rows_are_not_paired(made, shown):
-    runs = made("a", [[1, 2]]), made("b", [[3, 4]], temperature=0.0, test="b" * 64, references="other")
-    printed = shown(*runs, "--baseline", "a")
-    assert "--temperature: 1 in a; 0 in b" in printed.err and "the data of my set" in printed.err
-    assert "no bootstrap for b" in printed.err and "| +2.00 |" in printed.out
-
-
 NAMES = [
     "a|b",
     "*x*",
     "_x_ a_b",
     "<b>&amp;",
     "[x](y)",
+    "![+1][y](z)",
     "`x`",
     "a\\|",
     "~~x~~",
@@ -206,19 +227,60 @@ def test_names_stay_text_in_markdown_and_csv(made, shown):
     assert list(table(shown(*runs, "--format", "csv"))) == ["'" * (name[0] in "=-@") + name for name in names]
 
 
+@pytest.mark.parametrize("text", ["a;=1+1;", "a; @x", 'a;"=1+1";', "a\t=1+1\t", "a;-1;+1"])
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_no_reader_of_the_csv_finds_a_formula(made, shown, text, delimiter):
+    folder = made(text, [[1, 2]])
+    for path in Path(folder).rglob("*.json*"):  # The text is also a group's name.
+        path.write_text(re.sub(r'(?<=["/])x(?=")', lambda _: json.dumps(text)[1:-1], path.read_text()))
+    printed = shown(folder, "--by", "topic", "--format", "csv").out
+    assert '"my set a' in printed
+    cells = [cell for line in csv.reader(io.StringIO(printed), delimiter=delimiter) for cell in line]
+    assert [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@"))] == []
+
+
 def test_latex(made, shown):
-    runs = made("50%_a&b", [[1] * 40] * 2), made("[\\x^{2}]--", [[3] * 40] * 2)
+    runs = made("50%_a&b", [[3] * 40] * 2), made("[\\x^{2}]--", [[1] * 40] * 2)
     assert shown(*runs, "--format", "latex", "--digits", "1", "--baseline", "50%_a&b").out.splitlines() == [
-        r"\begin{tabular}{lrrr}",
+        r"{\small\setlength{\tabcolsep}{4pt}\noindent",
+        r"\begin{tabular}{lrrr} \hline",
+        r"Method & my set & Against & Seeds \\",
+        r" & rougeL & 50\%\_a\&b & (training $\times$ \\",
+        r" & (40 rows) &  & sampling) \\",
         r"\hline",
-        r"Method & my set rougeL (40 rows) & Against 50\%\_a\&b & Seeds (training $\times$ sampling) \\",
+        r"50\%\_a\&b & \textbf{3.0 $\pm$ 0.0} &  & 1 $\times$ 2 \\",
+        r"{[}\textbackslash{}x\textasciicircum{}\{2\}]-{}- & 1.0 $\pm$ 0.0 & "
+        r"$-$2.0 {[}$-$2.0, $-$2.0], & 1 $\times$ 2 \\",
+        r" &  & p \textless{} 0.001 &  \\",
         r"\hline",
-        r"50\%\_a\&b & 1.0 $\pm$ 0.0 &  & 1 $\times$ 2 \\",
-        r"{[}\textbackslash{}x\textasciicircum{}\{2\}{]}-{}- & \textbf{3.0 $\pm$ 0.0} & "
-        r"$+2.0$ $[+2.0, +2.0]$, $p < 0.001$ & 1 $\times$ 2 \\",
-        r"\hline",
-        r"\end{tabular}",
+        r"\end{tabular}\par\medskip}",
     ]
+
+
+@pytest.fixture
+def latex_tables(made, shown):
+    """A usual table, one with many columns, and one with long names and a row that can't be compared."""
+    scores = np.random.default_rng(0).uniform(0, 90, (3, 2, 40)) + [[[0]], [[30]], [[-20]]]
+    runs = [made(name, scores[n].tolist(), lr=n) for n, name in enumerate(["sft", "promptkd", "forward_kl"])]
+    odd = made("dolly-GPT2-MEDIUM_" * 3, [[1] * 1200], temperature=0, test="b" * 64, max_new_tokens=4)
+    extras = [[], ["--by", "topic", "--metric", "rougeL", "loss"], [odd, *(made(x, [[1]]) for x in NAMES[:-1])]]
+    return [shown(*runs, *words, "--baseline", "sft", "--format", "latex").out for words in extras]
+
+
+def test_a_wide_latex_table_continues_below_with_the_names(latex_tables):
+    usual, wide, _ = latex_tables
+    assert usual.count(r"\begin{tabular}") == 1
+    assert wide.count(r"\begin{tabular}") == wide.count("promptkd") > 1
+    assert wide.count("Against") == 5
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_latex_tables_fit_an_article(latex_tables, tmp_path):
+    document = [r"\documentclass{article}\begin{document}", *latex_tables, r"\end{document}"]
+    (tmp_path / "paper.tex").write_text("\n".join(document))
+    words = ["pdflatex", "-draftmode", "-interaction=nonstopmode", "paper.tex"]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and r"Overfull \hbox" not in done.stdout, done.stdout
 
 
 @pytest.mark.parametrize(
@@ -243,58 +305,61 @@ def test_mistakes(made, shown, capsys, words, message):
     assert message in printed.err and not printed.out
 
 
-def test_real_runs_give_their_own_scores_and_three_kinds_of_curve(tiny, rows, tmp_path, shown):
-    flags = {
-        "teacher": tiny(seed=1),
-        "student": tiny(),
-        "train": rows,
-        "steps": 2,
-        "eval_every": 1,
-        "eval_seeds": [1, 2],
-    }
-    flags |= {"test": write_rows(tmp_path / "held.jsonl", random_rows(6, 1)), "exposure_bias": True, "lr": 0.01}
-    runs = [run(promptkd, tmp_path / name, seed=seed, **flags) for seed, name in enumerate(["_$a_$", "second"])]
-    (row,) = table(shown(*runs, "--format", "csv", "--plot", tmp_path / "curves.svg")).values()
-    assert float(row["held rougeL mean"]) == pytest.approx(statistics.mean(results(x)["held"]["rougeL"] for x in runs))
-    assert row["held rougeL seeds"] == "4" and float(row["held rougeL deviation"]) > 0
+def test_real_runs_of_sft_and_kd_give_their_own_scores_and_compare(tiny, rows, tmp_path, shown):
+    flags = {"train": rows, "test": write_rows(tmp_path / "held.jsonl", random_rows(10, 1)), "steps": 2}
+    greedy = {} if hasattr(kd.Args, "eval_temperature") else {"temperature": 0}
+    first = run(sft, tmp_path / "sft", model=tiny(), **flags)
+    second = run(kd, tmp_path / "_$kd_$", teacher=tiny(seed=1), student=tiny(), **flags | greedy)
+    printed = shown(first, second, "--baseline", "sft", "--format", "csv", "--plot", tmp_path / "curves.svg")
+    row = table(printed)["_$kd_$"]
+    theirs, ours = (results(folder)["held"]["rougeL"] for folder in (first, second))
+    assert float(row["held rougeL mean"]) == pytest.approx(ours)
+    assert float(row["held rougeL difference"]) == pytest.approx(ours - theirs) and row["held rougeL low"]
     parser = ElementTree.XMLParser(target=ElementTree.TreeBuilder(insert_comments=True))  # matplotlib notes each text
     texts = {x.text.strip() for x in ElementTree.parse(tmp_path / "curves.svg", parser).iter(ElementTree.Comment)}
-    assert texts >= {"train loss", "dev rougeL", "held exposure bias, %", "_$a_$"}
+    assert texts >= {"train loss", "dev rougeL", "teacher", "_$kd_$"}
 
 
-def test_ranking_runs_are_compared_by_query(tiny, tmp_path, shown):
-    flags = {"test": write_rows(tmp_path / "held.jsonl", ranking_rows(12)), "steps": 0, "relevant_token": "k"}
-    flags |= {"template": "{query} m {document}"}
-    runs = [run(rank_ft, tmp_path / f"model-{seed}", model=tiny("t5", seed), **flags) for seed in (0, 1)]
-    row = table(shown(*runs, "--baseline", "model-0", "--format", "csv"))["model-1"]
-    assert float(row["held ndcg@10 mean"]) == pytest.approx(results(runs[1])["held"]["ndcg@10"])
-    assert float(row["held ndcg@10 low"]) < float(row["held ndcg@10 difference"]) < float(row["held ndcg@10 high"])
+def test_ranking_runs_are_compared_by_query_if_the_candidates_are_the_same(made, shown):
+    def ranking(name, ranks, documents="abc", **flags):
+        """The one relevant document of each query has this rank."""
+        folder = made(name, [[0]], best_metric="ndcg@10", **flags)
+        lines = []
+        for query, rank in enumerate(ranks):
+            for document, label, score in zip(documents, [1, 0, 0], [0.5 - rank, -1, -2], strict=True):
+                lines.append({"query": str(query), "document": document, "label": label, "score": score})
+        write_rows(Path(folder, "predictions/my set.jsonl"), lines)
+        ndcg = statistics.mean(100 / math.log2(1 + rank) for rank in ranks)
+        change(folder, "results.json", **{"my set": {"queries": len(ranks), "ndcg@10": ndcg}})
+        return folder
+
+    runs = ranking("a", [3] * 12), ranking("b", [1, 3] * 6), ranking("c", [1] * 12, "axy", test="b" * 64)
+    header, _, _, second, third = shown(*runs, "--baseline", "a").out.splitlines()
+    assert "ndcg@10 (12 queries)" in header and "| differs in rows, template or tokenizer |" in third
+    assert re.fullmatch(r"\| b \| 75.00 \| \+25.00 \[.*\], p = 0.031 \| 1 \|", second)  # 2 of the 64 choices of signs
 
 
 def test_a_stored_unfinished_run_of_format_1_is_drawn_but_not_scored(made, shown, tmp_path):
-    stored = ROOT / "tests/format-1/promptkd"
+    (stored,) = ROOT.glob("tests/*/promptkd")
     printed = shown(stored, made("kd", [[1, 2]]), "--format", "csv", "--plot", tmp_path / "curves.png")
     assert list(table(printed)) == ["kd"] and "promptkd is unfinished" in printed.err
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("script", ["promptkd", "kd", "sft", "seq2seq_ft", "rank_ft"])
-def test_it_knows_the_scripts_free_flags_and_format(script, made, shown):
-    declared = declared_flags(importlib.import_module(script).Args)
-    free = {name for name, about in declared.items() if about["free"]}
-    ignored = free | {"row_format", "template_date", "micro_batch_tokens", "check", "gpus", "gpu_memory", "baselines"}
-    assert not ignored - report.methods._IGNORED_FLAGS, "add these to examples/_report/methods.py"
-    runs = [made("kd-seed0", [[1]]), made("kd-seed1", [[1]], seed=1)]
-    change_flags(runs[1], dict.fromkeys(ignored, "other") | {"test": []})
-    assert list(table(shown(*runs, "--format", "csv"))) == ["kd"]
-    assert not (declared.keys() - ignored - {"seed"}) & report.methods._IGNORED_FLAGS
-    assert FORMAT_VERSION == common.FORMAT_VERSION
+def test_it_knows_the_flags_that_may_change_on_resume(script):
+    flags = dataclasses.fields(importlib.import_module(script).Args)
+    free = {flag.name for flag in flags if flag.metadata.get("free")}
+    assert free and not free - IGNORED_FLAGS, "add these to examples/_report/runs.py"
+    binding = {flag.name for flag in flags if flag.metadata and not flag.metadata.get("free")}
+    assert binding & IGNORED_FLAGS <= {"seed", "row_format", "template_date"}
+    assert FORMAT_VERSION >= common.FORMAT_VERSION
 
 
-def change_flags(folder, flags):
-    path = Path(folder, "config.json")
-    config = json.loads(path.read_text())
-    path.write_text(json.dumps(config | {"flags": config["flags"] | flags}))
+def test_flags_that_say_nothing_of_the_method_do_not_split_a_row(current, shown):
+    runs = current("kd-seed0", 1), current("kd-seed1", 3, seed=1, save_minutes=5, micro_batch_tokens=64)
+    printed = shown(*runs)
+    assert printed.err == "" and "my set rougeL" in printed.out and "| kd | **2.00 ± 1.41** | 2 |" in printed.out
 
 
 def best(printed, column):
@@ -311,7 +376,8 @@ def test_runs_of_different_code_are_never_averaged(made, shown, other):
     assert {name: row["my set rougeL mean"] for name, row in table(printed).items()} == {"kd": "10.0", "mine": "40.0"}
     assert "the runs differ in the code of kd: kd.py 11111111 in kd; " in printed.err
     assert ("the code of mine changed while it ran" in printed.err) == (len(other) > 1)
-    assert best(printed, "my set rougeL") == ["mine"]  # A fork is there to be compared with its baseline.
+    # A fork is there to be compared with its baseline. A run that records no code is of format 1.
+    assert best(printed, "my set rougeL") == (["mine"] if other else [])
 
 
 def test_a_forks_seeds_share_a_row_apart_from_its_baselines(made, shown):
@@ -334,10 +400,10 @@ def test_a_forks_seeds_share_a_row_apart_from_its_baselines(made, shown):
 def test_different_divergences_are_neither_ranked_nor_subtracted(made, shown, first, second, cause):
     runs = made("a", [[10]], **first), made("b", [[30]], **second)
     printed = shown(*runs, "--metric", "divergence", "loss", "--baseline", "a")
-    assert f"divergence is not one quantity, and is not ranked: the runs differ in {cause}\n" in printed.err
+    assert f"divergence: none is marked as the best, since the runs differ in {cause}\n" in printed.err
     header, _, *lines = printed.out.splitlines()
-    assert header.startswith("| Method | my set divergence (each method's own, 1 row) | my set loss")
-    assert lines == ["| a | 0.10 | **1.00** |  | 1 |", "| b | 0.30 | 3.00 | +2.00 | 1 |"]
+    assert header.startswith("| Method | my set divergence (each method's own, 1 row) | Against a | my set loss")
+    assert lines == ["| a | 0.10 |  | **1.00** |  | 1 |", f"| b | 0.30 | differs in {cause} | 3.00 | +2.00 | 1 |"]
 
 
 def test_one_divergence_is_ranked(made, shown):
@@ -345,31 +411,116 @@ def test_one_divergence_is_ranked(made, shown):
     assert best(shown(*runs, "--metric", "divergence", "--format", "csv"), "my set divergence") == ["a"]
 
 
+OTHER = "b" * 64
+ROWS = "rows, template or tokenizer"
+SAMPLED = {"eval_temperature": 1}
+STOPPED = {"scores": {"hit_limit": 0.25}}
+OLD = {"config": {"format_version": 1}}
+
+
+def upgraded(version):
+    return {"config": {"upgraded": {"from": version}}}
+
+
 @pytest.mark.parametrize(
-    ("change", "warning", "rouge", "loss"),
+    ("first", "second", "rouge", "loss"),
     [
-        ({"max_prompt_length": 64}, "--max-prompt-length: 256 in a; 64 in b", [], []),
-        ({"max_new_tokens": 64}, "--max-new-tokens: 256 in a; 64 in b", [], []),
-        ({"row_format": 2}, "--row-format: 1 in a; 2 in b. Their rows were read differently", [], []),
-        ({"temperature": 0.0}, "--temperature: 1 in a; 0 in b", [], ["a"]),
-        ({"test": "b" * 64}, "the data of my set", ["b"], []),  # as with another tokenizer
-        ({"test": "b" * 64, "references": "other"}, "the data of my set", [], []),
+        ({}, {"temperature": 0.5, "top_k": 5, "top_p": 0.9}, "", ""),  # These shape only the training samples.
+        ({}, SAMPLED, "--eval-temperature", ""),
+        (SAMPLED, SAMPLED | {"top_k": 5, "top_p": 0.9}, "--top-k, --top-p", ""),
+        (SAMPLED, SAMPLED | {"eval_seeds": [7]}, "", ""),
+        ({}, {"beams": 4}, "--beams", ""),
+        ({}, {"repetition_penalty": 1.2}, "--repetition-penalty", ""),
+        ({}, {"max_new_tokens": 64}, "", ""),  # No answer reached it.
+        ({}, {"max_new_tokens": 64} | STOPPED, "--max-new-tokens", ""),
+        (STOPPED, {"max_new_tokens": 64}, "", ""),
+        ({"max_new_tokens": 64}, {"max_new_tokens": 64} | STOPPED, "", ""),
+        ({}, {"max_prompt_length": 64}, "", ""),  # By the hash, no prompt was truncated.
+        ({}, {"max_prompt_length": 64, "test": OTHER}, "--max-prompt-length", f"{ROWS}, --max-prompt-length"),
+        (OLD, OLD | {"max_prompt_length": 64}, "--max-prompt-length", "--max-prompt-length"),
+        ({}, {"test": OTHER}, "", ROWS),  # as with another tokenizer
+        ({}, {"test": OTHER, "references": "other"}, ROWS, ROWS),
+        ({}, {"config": {"format_version": 2}}, "run format", "run format"),
+        ({}, upgraded(2), "run format", "run format"),
+        (upgraded(1), upgraded(2), "run format", "run format"),
+        (upgraded(1), upgraded(1), "", ""),
+        ({}, {"scores": {"trained_on": 1}}, "training on these rows", "training on these rows"),
     ],
 )
-def test_scores_taken_in_other_conditions_get_a_warning_and_no_bold(made, shown, change, warning, rouge, loss):
-    budgets = {"max_prompt_length": 256, "max_new_tokens": 256}
-    words = [made("a", [[1]], **budgets), made("b", [[2]], **budgets | change), "--metric", "rougeL", "loss"]
-    printed = shown(*words, "--format", "csv")
-    assert f"the runs differ in {warning}" in printed.err
-    assert (best(printed, "my set rougeL"), best(printed, "my set loss")) == (rouge, loss)
-    assert best(shown(*words, "--format", "csv", "--reference", "b"), "my set rougeL") == ["a"]
+def test_runs_that_were_evaluated_differently_get_a_reason_and_no_number(current, shown, first, second, rouge, loss):
+    words = [current("a", 1, **first), current("b", 2, lr=1, **second), "--metric", "rougeL", "loss", "--format", "csv"]
+    printed = shown(*words, "--baseline", "a")
+    row = table(printed)["b"]
+    for column, reason in (("my set rougeL", rouge), ("my set loss", loss)):
+        assert row[f"{column} not_comparable"] == (reason and f"differs in {reason}")
+        assert bool(row[f"{column} difference"]) == bool(best(printed, column)) == (not reason)
+    assert {bool(row[f"my set rougeL {part}"]) for part in ("low", "high", "p")} == {not rouge}
+    assert best(shown(*words, "--reference", "b"), "my set rougeL") == ["a"]
 
 
-def test_seeds_of_two_row_formats_share_a_row_with_a_warning(made, shown):
-    first = made("kd-seed0", [[1]])
-    assert shown(first, made("kd-seed1", [[1]], 1, row_format=1)).err == ""
-    printed = shown(first, made("kd-seed2", [[1]], 2, row_format=2), "--format", "csv")
-    assert list(table(printed)) == ["kd"] and "their scores aren't comparable" in printed.err
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ({"answer": "number"}, ""),
+        ({"answer": "python"}, ""),
+        ({"answer": "choice"}, "differs in --answer"),
+        ({"answer": "text"}, "differs in --answer"),
+        ({"paper_scoring": True}, "differs in --paper-scoring"),
+    ],
+)
+def test_accuracies_by_different_rules_are_not_compared(current, shown, flags, reason):
+    runs = current("a", 1, answer=None), current("b", 2, **flags)
+    for path in (path for folder in runs for path in Path(folder).rglob("*.json*")):
+        path.write_text(path.read_text().replace("rougeL", "accuracy"))  # as for rows with a value
+    printed = shown(*runs, "--baseline", "a", "--format", "csv")
+    assert table(printed)["b"]["my set accuracy not_comparable"] == reason
+    assert best(printed, "my set accuracy") == ([] if reason else ["b"])
+
+
+def test_an_old_run_was_evaluated_at_its_temperature_and_may_have_hit_its_limit(made, shown):
+    runs = [made("a", [[1, 2]], max_new_tokens=8), made("b", [[3, 4]], max_new_tokens=8, temperature=0.0)]
+    printed = shown(*runs, made("c", [[3, 4]], max_new_tokens=9), "--baseline", "a")
+    assert "--eval-temperature: 1 in a, c; 0 in b" in printed.err and "--max-new-tokens: 8 in a, b; 9" in printed.err
+    assert printed.out.splitlines()[3:] == [
+        "| b | 3.50 | differs in --eval-temperature | 1 |",
+        "| c | 3.50 | differs in --max-new-tokens | 1 |",
+    ]
+
+
+def test_sft_and_kd_compare_although_each_lacks_flags_of_the_other(current, shown):
+    runs = current("sft", 1, config={"script": "sft"}, model="m"), current("kd", 2, teacher="t", loss="jsd")
+    path = Path(runs[0], "config.json")
+    path.write_text(path.read_text().replace('"temperature"', '"unused"').replace('"top_', '"unused_'))
+    printed = shown(*runs, "--baseline", "sft")
+    assert printed.err == "" and "| kd | **2.00** | +1.00 [+1.00, +1.00], p < 0.001 | 1 |" in printed.out
+
+
+def test_seeds_of_different_formats_are_not_averaged(current, made, shown):
+    runs = [current("a", 1), current("b", 1, seed=1, **upgraded(2))]
+    runs += [made("c", [[1]], 2, code=[KD], row_format=1), made("d", [[1]], 3, code=[KD], row_format=2)]
+    printed = shown(*runs, "--format", "csv")
+    assert list(table(printed)) == ["a", "b", "c", "d"]
+    assert "run format: 3 in a; 3 upgraded from 2 in b; 2 with --row-format 1 in c; 2 in d" in printed.err
+
+
+def test_a_later_format_is_refused(current, shown, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        shown(current("kd", 1, config={"format_version": 4}))
+    assert "format version 4, and this reads up to 3" in capsys.readouterr().err
+
+
+def test_the_table_says_that_a_run_trained_on_its_test_rows(current, shown):
+    folder = current("kd", 1, scores={"trained_on": 1})
+    assert "| kd | **1.00** (trained on these rows) | 1 |" in shown(folder).out
+    assert "(trained on these rows)" in shown(folder, "--format", "latex").out
+    assert table(shown(folder, "--format", "csv"))["kd"]["my set rougeL trained_on"] == "True"
+    assert "**" not in shown(folder, "--metric", "hit_limit", "no_value", "trained_on").out
+
+
+def test_a_seed_without_predictions_counts_as_much_as_the_others(made, shown):
+    runs = made("a", [[0] * 12]), made("b-seed0", [[1] * 12] * 3, lr=1), made("b-seed1", [[5] * 12] * 3, 1, lr=1)
+    shutil.rmtree(Path(runs[2], "predictions"))
+    assert "| b | **3.00 ± 2.83** | +3.00 | 2 |" in shown(*runs, "--baseline", "a").out
 
 
 def test_an_abandoned_try_takes_no_finished_seeds_place(made, shown):
@@ -431,7 +582,7 @@ def test_four_rows_prove_nothing(made, shown):
 def test_the_p_of_few_rows_is_scipys_exact_one(count):
     differences = np.random.default_rng(count).normal(0.5, size=count)
     exact = stats.permutation_test([differences], np.mean, permutation_type="samples", n_resamples=np.inf).pvalue
-    *_, p = report.paired_bootstrap([*differences, *[0.0] * 100])  # Rows that tie are no evidence.
+    *_, p = paired_bootstrap([*differences, *[0.0] * 100])  # Rows that tie are no evidence.
     assert p == pytest.approx(exact, abs=1e-9 if count <= 13 else 0.015)
 
 
@@ -454,17 +605,19 @@ def test_a_dev_file_that_was_only_scored_is_still_dev(made, shown):
 @pytest.mark.parametrize("kind", ["markdown", "latex", "csv"])
 def test_terminal_escapes_come_out_as_text(made, shown, capsys, kind):
     red = "\x1b[31m\x9b2J\x07\u202e\r"
-    runs = made(f"a{red}", [[1]], named=f"set{red}"), made("b", [[1]], named=f"set{red}", max_new_tokens=red)
-    change_flags(runs[0], {"max_new_tokens": 1})
+    runs = made(f"a{red}", [[1]], named=f"set{red}"), made("b", [[1]], named=f"set{red}", beams=red)
     printed = shown(*runs, "--format", kind, "--rename", "b", f"c{red}", "--baseline", "b")
     with pytest.raises(SystemExit):
         shown(*runs, "--baseline", "none")
-    for text in (printed.out, printed.err, capsys.readouterr().err):
+    refusal = capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        shown(*runs, f"--{red}")
+    for text in (printed.out, printed.err, refusal, capsys.readouterr().err):
         assert "x1b" in text and text.replace("\r\n", "").replace("\n", "").isprintable()
 
 
 def test_the_work_is_linear_in_the_runs(made, shown):
-    runs = [made(f"{n // 2}/kd-seed{n % 2}", [[1, n]], n % 2, lr=n // 2) for n in range(500)]
+    runs = [made(f"{n // 2}/kd-seed{n % 2}", [[1, n]], n % 2, lr=n // 2) for n in range(200)]
 
     def calls(count):
         with cProfile.Profile() as profile:
@@ -473,7 +626,7 @@ def test_the_work_is_linear_in_the_runs(made, shown):
         return pstats.Stats(profile).total_calls
 
     calls(2)  # which compiles the patterns
-    assert calls(500) < 11 * calls(50)
+    assert calls(200) < 11 * calls(20)
 
 
 @pytest.mark.parametrize("way", [["plainkd/examples/report.py"], ["-m", "plainkd.examples.report"]])
@@ -521,6 +674,35 @@ def test_the_dev_curve_starts_untrained_and_the_teacher_is_a_level_line(made, dr
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["Ours\\x1b"]
 
 
+def test_exposure_bias_is_drawn_against_the_length(made, drawn):
+    folder = made("kd", [[1]])
+    change(folder, "results.json", **{"my set": {"exaccerr/8": 3, "exaccerr/16": 5}})
+    (axes,) = drawn(folder).axes
+    assert axes.get_ylabel() == "my set exposure bias, %" and axes.lines[0].get_xydata().tolist() == [[8, 3], [16, 5]]
+
+
+@pytest.mark.parametrize(
+    ("second", "title", "labels"),
+    [
+        ({"teacher": "/runs/dolly/small/best"}, "", ["teacher large/best", "teacher small/best"]),
+        ({"temperature": 0}, "evaluated differently", ["teacher for a", "teacher for b"]),
+    ],
+)
+def test_teachers_have_short_names_and_unlike_scores_are_not_averaged(made, drawn, second, title, labels):
+    runs = []
+    for name, score, flags in [("a", 30, {}), ("b", 50, second)]:
+        lines = [{"split": "dev/teacher", "step": 0, "rougeL": score}, {"split": "dev", "step": 1, "rougeL": 5}]
+        runs.append(made(name, [[1]], lines_of=lines, **{"teacher": "/runs/dolly/large/best"} | flags))
+    (axes,) = drawn(*runs).axes
+    assert axes.get_title() == title and [text.get_text() for text in axes.texts] == labels
+    assert [line.get_ydata()[0] for line in axes.lines[2:]] == [30, 50]
+
+
+def test_the_legend_drops_the_start_that_long_names_share(made, drawn):
+    runs = [made(f"dolly-gpt2-medium-{loss}", [[1]], lines_of=training([2, 1])) for loss in ("skew_kl", "sft")]
+    assert [text.get_text() for text in drawn(*runs).legends[0].get_texts()] == ["skew_kl", "sft"]
+
+
 def test_lines_differ_without_colour_and_different_losses_are_called_so(made, drawn):
     runs = [made(f"run-{n}", [[1]], loss=f"loss {n}", lines_of=training([n, n])) for n in range(12)]
     (axes,) = drawn(*runs).axes
@@ -550,12 +732,3 @@ def test_everything_fits_the_width_that_was_asked_for(made, drawn, width, inches
     assert ink.x0 >= 0 and ink.x1 <= inches and ink.y0 >= 0 and ink.y1 <= figure.get_figheight()
     legend = figure.legends[0].get_window_extent()
     assert not any(legend.overlaps(axes.get_tightbbox()) for axes in figure.axes)
-
-
-@pytest.mark.parametrize(("flags", "bold"), [({}, ["b"]), ({"paper_scoring": True}, []), ({"answer": "choice"}, [])])
-def test_accuracies_by_different_rules_get_no_bold(made, shown, flags, bold):
-    runs = made("a", [[1]], answer="number"), made("b", [[2]], lr=1, **flags)
-    for folder in runs:
-        path = Path(folder, "results.json")
-        path.write_text(path.read_text().replace("rougeL", "accuracy"))
-    assert best(shown(*runs, "--metric", "accuracy", "--format", "csv"), "my set accuracy") == bold
