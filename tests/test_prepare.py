@@ -3,15 +3,15 @@
 import json
 import os
 import random
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from examples.prepare import main
+
 SCRIPT = Path(__file__).resolve().parents[1] / "examples" / "prepare.py"
-main = runpy.run_path(str(SCRIPT))["main"]
 
 SUM = '{"text": "三加四", "equation": "x=3+4"}'
 SUM_ROW = '{"source": "三加四", "target": "3+4"}\n'
@@ -251,14 +251,14 @@ def test_super_ni_is_seeded(tasks):
 
 def test_super_ni_refuses_bad_lists_and_writes_nothing(tasks, capsys):
     _task("test_task", Instances=[{"input": "a", "output": []}])
-    message = "tasks/test_task.json, instance 1: 'output' should hold one or more strings, found []"
+    message = "tasks/test_task.json: instance 1: 'output' should hold one or more strings, found []"
     assert _refusal(SUPER_NI, capsys) == message
     _put("splits/test_tasks.txt", "test_task\nabsent")
     assert _refusal(SUPER_NI, capsys) == "splits/test_tasks.txt, line 2: there is no task file tasks/absent.json"
     _put("splits/test_tasks.txt", "train_task")
     message = "splits/test_tasks.txt, line 1: train_task is also a training task; keep it in one list"
     assert _refusal(SUPER_NI, capsys) == message
-    assert not list(Path("out").iterdir())
+    assert not Path("out").exists()
 
 
 # ---- Files ----
@@ -276,7 +276,7 @@ def test_marks_line_ends_blank_lines_and_several_inputs():
     [
         ("math23k", "\n", "in holds no records"),
         ("math23k", f"{SUM}\n\n{{\n", "in, line 3: broken JSON at column 2"),
-        ("math23k", f"[\n{SUM}\n{SUM}]", "in: broken JSON: Expecting ',' delimiter: line 3 column 1"),
+        ("math23k", f"[\n{SUM}\n{SUM}]", "in: broken JSON at line 3, column 1 (Expecting ',' delimiter)"),
         ("math23k", f'[{SUM}, {{"text": ""}}]', "in, record 2: 'equation' is missing or null; the fields are ['text']"),
         ("math23k", '{"text": 5}', "in, line 1: 'text' should be str, found 5"),
         ("math23k", "5", "in, line 1: expected an object with the field 'text', found 5"),
@@ -351,6 +351,10 @@ def test_a_standard_output_that_is_not_utf_8():
     done = subprocess.run(words, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert (done.returncode, done.stdout) == (0, b"\\u540d\\x1b: 1 rows written, 0 dropped\n")
     assert Path("名\x1b").read_bytes().decode() == SUM_ROW
+
+
+def test_an_unknown_argument_is_quoted_as_text(capsys):
+    assert _refusal("math23k in --out out --\x1b[2J", capsys) == "unrecognized arguments: --\\x1b[2J"
 
 
 def test_damaged_bytes_give_rows_or_one_message(capsys):
