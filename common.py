@@ -1,59 +1,48 @@
 """Gets data and models in and out for plainkd's scripts. It computes no loss, picks no token and steps no optimizer.
 
-Here are the model with its DDP and FSDP wrappers, its logits, and `launch`. The other names are handed on from
-_common/, where each job has a module. docs/reference.md lists them all.
+Here are the model, its logits, and `launch`. The other names are handed on from _common/, where each job has a module.
+docs/reference.md lists them all.
 """
 
 from __future__ import annotations
 
+import errno
 import importlib
 import io
 import os
+import shlex
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, cast
 
 import datasets
 import torch
 import torch.distributed as dist
 import transformers
-from torch import Tensor
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 if __package__:  # Installed, the folder beside this file is plainkd._common.
     sys.modules["_common"] = importlib.import_module("._common", __package__)
 
-from _common.aliases import Row, Scores, T
-from _common.args import Args, DataArgs, ModelArgs, RunArgs, TuneArgs
-from _common.data.batches import Batch, length, micro_batches, split_in_step, token_batches
-from _common.data.encoding import Encode, Encoder
-from _common.data.examples import Example, show_example
+from _common.data import batch as batching
+from _common.data.batch import Batch, Example, show_example, split_in_step, uniform_numbers
+from _common.data.encode import Encode, Encoder
 from _common.data.files import read_rows
-from _common.data.judging import checks_value, judge, judge_all, parse_number, same_value
 from _common.data.layouts import COT_MARKER
-from _common.data.programs import run_program
-from _common.data.retelling import Reteller, retold
-from _common.data.scores import Prediction, gather_predictions, mean_scores, predict, rouge, score_text, words
 from _common.data.seqkd import answered_by
 from _common.data.splits import Data, Split, load_data, load_split, step_indices
-from _common.data.tokens import Tokens, tokenizer_difference
-from _common.disk import FORMAT_VERSION
-from _common.errors import Mistake, blame, is_out_of_memory
-from _common.fields import as_text, fill_template, formatted_fields, template_fields
-from _common.flags import flag, parse_flags
-from _common.models import readying, weights
-from _common.models.chunks import Function, Source, join_chunks, sum_chunks
-from _common.models.decoder_supply import DecoderSupply
-from _common.models.decoding import Decoder
-from _common.models.estimate import estimate_memory
-from _common.models.head import Head
-from _common.models.memory import tokens_that_fit
-from _common.models.network import Network
-from _common.models.plain_copy import PlainCopy, weightless
-from _common.ranks import (
+from _common.data.teacher_prompt import TeacherPrompts, retold
+from _common.data.tokenizer import Tokens, tokenizer_difference
+from _common.decoding.decoders import Decoder
+from _common.decoding.scheduler import Scheduler
+from _common.disk import FORMAT_VERSION, locked
+from _common.distributed import (
     Sums,
     device,
     gather,
@@ -69,7 +58,40 @@ from _common.ranks import (
     warn,
     world_size,
 )
-from _common.runs.run import Run
+from _common.errors import Mistake, blame, is_out_of_memory
+from _common.evaluation.final_answers import checks_value, judge, judge_all, parse_number, run_program, same_value
+from _common.evaluation.loop import evaluate, predict_all
+from _common.evaluation.metrics import Prediction, gather_predictions, mean_scores, predict, rouge, score_text, words
+from _common.flags import (
+    UNLIMITED,
+    Args,
+    DataArgs,
+    DistillationArgs,
+    ModelArgs,
+    OptimizerArgs,
+    RunArgs,
+    SamplingArgs,
+    Schedule,
+    TuneArgs,
+    flag,
+    parse_flags,
+)
+from _common.format_strings import as_text, fill_template, formatted_fields, template_fields
+from _common.model import load as loading
+from _common.model.chunked_logits import Function, Head, Source, Vocabulary, join_chunks, sum_chunks
+from _common.model.forward import Embed, Network, compile_layers, recomputed
+from _common.model.memory import estimate_memory, tokens_that_fit
+from _common.model.probes import probe
+from _common.model.save import fingerprint
+from _common.model.sharding import PlainCopy, read_on_rank_zero, receive_blocks, weightless
+from _common.run.run import Run
+from _common.types import Row, Scores, T
+
+# A script imports this module by a name that no other project's common.py has.
+if TYPE_CHECKING:
+    import common as plainkd_common
+else:
+    plainkd_common = sys.modules[__name__]
 
 __all__ = [
     "Args",
@@ -78,6 +100,7 @@ __all__ = [
     "Data",
     "DataArgs",
     "Decoder",
+    "DistillationArgs",
     "Encode",
     "Encoder",
     "Example",
@@ -86,21 +109,28 @@ __all__ = [
     "Mistake",
     "Model",
     "ModelArgs",
+    "OptimizerArgs",
     "Prediction",
     "Row",
     "Run",
     "RunArgs",
+    "SamplingArgs",
+    "Schedule",
     "Scores",
     "Split",
     "Sums",
     "T",
     "TuneArgs",
+    "UNLIMITED",
     "answered_by",
     "as_text",
+    "check_can_stop",
     "checks_value",
     "chunked",
+    "count_answers",
     "device",
     "estimate_memory",
+    "evaluate",
     "fill_template",
     "flag",
     "formatted_fields",
@@ -111,16 +141,19 @@ __all__ = [
     "launch",
     "load_data",
     "load_split",
+    "locked",
     "mean_scores",
-    "micro_batches",
     "on_rank_zero",
     "pair_models",
     "parse_flags",
     "parse_number",
     "per_position",
+    "plainkd_common",
     "predict",
+    "predict_all",
     "rank",
     "read_rows",
+    "receive_blocks",
     "retold",
     "rouge",
     "run_program",
@@ -135,6 +168,7 @@ __all__ = [
     "to_device",
     "token_means",
     "tokenizer_difference",
+    "uniform_numbers",
     "warn",
     "words",
     "world_size",
@@ -152,8 +186,8 @@ class Model(Tokens):
     A frozen model's weights have the type of the computation. Ask for `fp32` if you will move them by small steps.
     """
 
-    _wrapped: Any  # the network, under DDP if it is trained on several ranks
-    _supply: DecoderSupply
+    _net: Network
+    _wrapped: nn.Module  # the network, under DDP if it is trained on several ranks
 
     def __init__(
         self,
@@ -165,134 +199,158 @@ class Model(Tokens):
         prefix_length: int = 0,
         fp32: bool = False,
     ) -> None:
-        self.config, base = weights.load_config(name, args)
+        self.config, base = loading.load_config(name, args)
         if seq2seq is None:
             seq2seq = bool(self.config.is_encoder_decoder)
         super().__init__(name, base, args, trained=trained, seq2seq=seq2seq)
-        self.dtype = weights.compute_dtype(args.dtype)
-        self.width: int | None = None  # where logits are cut, so that two models' agree in shape
+        self.dtype = loading.compute_dtype(args.dtype)
+        self.width: int | None = None  # how many logits are kept, so that two models' agree in shape
         self.prefix_length = prefix_length
-        self._fp32 = fp32
-        self._reteller: Reteller | None = None  # of a teacher whose template is not its student's
+        self.fp32 = fp32
+        self.all_weights: dict[str, Tensor] = {}
+        self.weights: dict[str, Tensor] = {}  # those to train; or of a frozen model, all
+        self.tuning_targets: list[str] = []
+        self._prompts: TeacherPrompts | None = None  # of a teacher whose template is not its student's
         self._group = [self]  # the models that read the same micro-batches
-        self._weight_counts = 0, 0  # trained and frozen
+        self._token_budget = 0
+        self._can_end_turn = True
         torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours keep changing.
         with blame(name):
-            weights.check(self, self.config, prefix_length)
+            loading.check(self, self.config)
+            self.context, self._alone_from = loading.length_limits(self, self.config, prefix_length)
         if args.check:  # Weights that have shapes and no values, to be counted.
-            self._list_weights(weights.sketch_network(self, self.config, self.dtype, fp32))
+            self._list_weights(loading.sketch_network(self, self.config, self.dtype, fp32))
+
+    def read(self, folder: Path | None = None, for_fsdp: bool = False) -> Network:
+        """The network, to be wrapped and given to `use`. Given a `folder` that `save` wrote, it is only to evaluate.
+
+        `for_fsdp`, only rank 0 reads the weights, and `receive_blocks` sends them to the others.
+        """
+        name = str(folder or self.name)
+
+        def read_onto(place: torch.device) -> Network:
+            with blame(name):
+                net = loading.build_network(name, self, self.config, self.dtype, self.trained and not folder, self.fp32)
+                probe(net.to(place), name)
+            return net
+
+        if not for_fsdp:
+            net = read_onto(device())
+            self._structure = weightless(net)
+            return net
+        if not dist.is_initialized():
+            join_ranks(store=dist.HashStore(), rank=0, world_size=1)
+        net, self._structure = read_on_rank_zero(lambda: read_onto(torch.device("cpu")))
+        if rank() > 0:  # transformers learns which outputs a model can give, such as its router's, by building one.
+            loading.sketch_network(self, self.config, self.dtype)
+        return net
+
+    def use(self, wrapped: nn.Module) -> None:
+        """From now on, run this: the network that `read` gave, as it is, sharded, or under DDP."""
+        self._wrapped = wrapped
+        self._net = cast(Network, wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped)
+        if self.args.compile:
+            compile_layers(self._net)
+        self._list_weights(self._net)
+        self._can_end_turn &= self._net.can_end_turn
+        copy = PlainCopy(self._structure, self.all_weights, self.dtype, device())
+        self._scheduler = Scheduler(self.name, copy, min(self.args.max_prompt_length, self.context), self.forced_ids)
+        wait_for_ranks()
+        if any(weight.requires_grad for weight in self.weights.values()) and not isinstance(wrapped, FSDPModule):
+            self._scheduler.probe()  # Now, and not at the first evaluation.
+        if isinstance(wrapped, DistributedDataParallel):
+            # DDP lays out its buckets anew after one pass. Spend it now, so that a resumed step sums in the same order.
+            chunked(lambda logits: {"loss": logits.sum(-1)}, self(Batch([])))["loss"].backward()
+            wrapped.zero_grad()
 
     def load(self, folder: Path | None = None) -> None:
-        """Load as --parallel says. Given a `folder` that `save` wrote, these three read that one, only to score."""
+        """Read and wrap as --parallel says, for a script that has no `load` of its own."""
         if self.args.parallel == "fsdp":
             self.load_with_fsdp(folder)
         else:
             self.load_with_ddp(folder)
 
     def load_with_ddp(self, folder: Path | None = None) -> None:
-        """Every rank reads the whole model. DDP averages the gradients during a step's last backward pass."""
-        net = self._read(folder, device())
-        self._adopt(net, weightless(net))
-        if not self.trained or folder:
-            return
-        self._supply.probe()  # Now, and not at the first dev score.
-        if world_size() > 1:
-            self._wrapped = DistributedDataParallel(net, gradient_as_bucket_view=True)
-            # DDP lays out its buckets anew after one pass. Spend it now, so that a resumed step sums in the same order.
-            chunked(lambda logits: {"loss": logits.sum(-1)}, self(Batch([])))["loss"].backward()
-            net.zero_grad()
+        net = self.read(folder)
+        learns = self.trained and not folder and world_size() > 1
+        self.use(DistributedDataParallel(net, gradient_as_bucket_view=True) if learns else net)
 
     def load_with_fsdp(self, folder: Path | None = None) -> None:
-        """Rank 0 reads the model, and each rank keeps a shard of every layer.
-
-        FSDP gathers a layer for each pass through it, and averages and shards its gradients in every backward pass.
-        """
-        if not dist.is_initialized():
-            join_ranks(store=dist.HashStore(), rank=0, world_size=1)
-        net, structure = readying.read_on_rank_zero(lambda: self._read(folder, torch.device("cpu")))
-        if rank() > 0:
-            # transformers learns which outputs a model can give, such as its router's, only by building one.
-            weights.sketch_network(self, self.config, self.dtype)
-        options = readying.fsdp_options(self.dtype, self.args.cpu_offload)
-        for block in readying.receive_blocks(net):
-            # The root holds the embedding and the head, which `chunked` needs after the forward pass has returned.
-            fully_shard(block, reshard_after_forward=block is not net, **options)
-        self._adopt(net, structure)
-
-    def _read(self, folder: Path | None, on: torch.device) -> Network:
-        name = str(folder or self.name)
-        trained = self.trained and not folder
-        with blame(name):
-            net = weights.build_network(name, self, self.config, self.dtype, trained, self._fp32)
-            readying.probe(net.to(on), name)
-        return net
-
-    def _adopt(self, net: Network, structure: Network) -> None:
-        if self.args.compile:
-            readying.compile_layers(net)
-        self._net = net
-        self._wrapped = net
-        self._structure = structure
-        self._list_weights(net)
-        copy = PlainCopy(structure, self.all_weights, self.dtype, device())
-        self._supply = DecoderSupply(self.name, copy, self.args.max_prompt_length, self.forced_ids)
-        wait_for_ranks()
+        net = self.read(folder, for_fsdp=True)
+        mesh = dist.device_mesh.init_device_mesh(device().type, (world_size(),))
+        precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=torch.cuda.is_available()) if self.args.cpu_offload else OffloadPolicy()
+        for block in receive_blocks(net):
+            fully_shard(
+                block, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=block is not net
+            )
+        self.use(net)
 
     def _list_weights(self, net: Network) -> None:
-        self.all_weights: dict[str, Tensor] = dict(net.named_parameters())
+        self.all_weights = dict(net.named_parameters())
         trained = {key: weight for key, weight in self.all_weights.items() if weight.requires_grad}
-        self.weights = trained or self.all_weights  # those to train, or all of a frozen model's
-        self._frozen = not trained
-        trained_count = sum(weight.numel() for weight in trained.values())
-        self._weight_counts = trained_count, sum(weight.numel() for weight in net.parameters()) - trained_count
+        self.weights = trained or self.all_weights
+        self.tuning_targets = net.tuning_targets() if trained else []
+        for model in self._group:
+            model._token_budget = 0
 
     def micro_batches(self, examples: Sequence[Example], whole_prompt: bool = False) -> list[Batch]:
-        """This rank's examples, cut into passes as --micro-batch-tokens or --micro-batch-size says."""
-        if not self.args.batches_by_tokens:
-            return micro_batches(examples, self.args.micro_batch_size, whole_prompt)
-        loaded = [model._net for model in self._group if hasattr(model, "_net")]
-        padded = not all(net.paths.packed for net in loaded)
-        return token_batches(examples, self.token_budget, padded, whole_prompt)
+        """This rank's examples in parts for gradient accumulation, by --micro-batch-tokens or --micro-batch-size."""
+        size, tokens = self.args.micro_batch_size or 0, UNLIMITED
+        if self.args.batches_by_tokens:
+            size, tokens = 0, self.token_budget
+        padded = not all(model._net.paths.packed for model in self._group if hasattr(model, "_net"))
+        batches = batching.micro_batches(examples, size, tokens, padded, self._alone_from, whole_prompt)
+        if self.borrows_template or not self._can_end_turn:  # A base model ends a reply on the token that it knows.
+            for batch in batches:
+                batch.labels = batch.labels.masked_fill(batch.labels == self.end_of_turn, self.tokenizer.eos_token_id)
+        return batches
 
     @property
     def token_budget(self) -> int:
         """Of one forward pass."""
-        return self.args.micro_batch_tokens or tokens_that_fit(self._group)
+        if not self._token_budget:
+            loaded = [model for model in self._group if model.all_weights]
+            self._token_budget = self.args.micro_batch_tokens or tokens_that_fit(loaded)
+        return self._token_budget
 
     def accumulate(self, batches: Sequence[T]) -> Iterator[T]:
         """Go through a step's micro-batches, after which the gradients are averaged over the ranks."""
         for count, batch in enumerate(batches, 1):
-            waits = isinstance(self._wrapped, DistributedDataParallel) and count < len(batches)
-            with self._wrapped.no_sync() if waits else nullcontext():
+            ddp = self._wrapped
+            with ddp.no_sync() if isinstance(ddp, DistributedDataParallel) and count < len(batches) else nullcontext():
                 yield batch
-        self._supply.has_trained = True
+        self._scheduler.has_trained = True
 
-    def __call__(self, batch: Batch, prefix: Tensor | None = None, dropout: bool = False) -> Logits:
-        """Logits at the batch's scored positions. `prefix`, [m, D], goes before every row's input embeddings."""
-        if self._reteller:
-            batch = self._reteller.batch(batch)
+    def in_own_template(self, batch: Batch) -> Batch:
+        """A student's batch as its teacher reads it: each prompt in the teacher's chat template, if that differs."""
+        return self._prompts.batch(batch) if self._prompts else batch
+
+    def __call__(
+        self, batch: Batch, prefix: Tensor | None = None, dropout: bool = False, embed: Embed | None = None
+    ) -> Logits:
+        """Logits at the batch's scored positions. A teacher reads the batch `in_own_template`.
+
+        `prefix`, [m, D], goes before every row's input embeddings. For anything else, `embed(ids, embeddings)` gives
+        the model's input; the rows may then have ids beyond the vocabulary, for it to fill in.
+        """
+        if not embed:
+            batch = self.in_own_template(batch)
         if self._net.training != dropout:
             self._net.train(dropout)
         if isinstance(self._net, FSDPModule):
             self._net.reshard()  # A pass with no backward leaves the root gathered, and the shards may have changed.
-        learns = torch.is_grad_enabled()
-        forward = self._wrapped if learns else self._net
-        recomputes = learns and self._saves_memory(batch)
-        with readying.recomputed(self._net) if recomputes else nullcontext():
-            output = forward(batch, prefix)
-
-        logits = Logits(output.hidden, self)
-        logits._states = output.states
-        if output.balancing_loss is not None:
-            logits.balancing_loss = output.balancing_loss * len(batch.labels)
-        return logits
+        has_gradient = torch.is_grad_enabled()
+        forward = self._wrapped if has_gradient else self._net
+        with recomputed(self._net) if has_gradient and self._saves_memory(batch) else nullcontext():
+            output = forward(batch, prefix, embed, learns=has_gradient and self.trained)
+        balancing_loss = 0.0 if output.balancing_loss is None else output.balancing_loss * len(batch.labels)
+        return Logits(output.hidden, self, output.states, balancing_loss)
 
     def _saves_memory(self, batch: Batch) -> bool:
-        """One row can be longer than the budget. A frozen model then keeps within it all the same."""
-        if self.args.activation_checkpointing:
-            return True
-        too_long = max(map(length, batch.examples)) > self.token_budget
-        return self._frozen and self.args.batches_by_tokens and too_long
+        """Whether to use activation checkpointing. A row that alone is longer than a micro-batch gets it too."""
+        too_long = self.args.batches_by_tokens and max(map(batching.length, batch.examples)) > self.token_budget
+        return self.args.activation_checkpointing or too_long
 
     @contextmanager
     def using_weights(self, others: dict[str, Tensor]) -> Iterator[None]:
@@ -312,9 +370,13 @@ class Model(Tokens):
         if isinstance(self._net, FSDPModule):
             self._net.reshard()  # What it has gathered is out of date.
 
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.width, self.stop_ids)
+
     def head(self, hidden: Tensor) -> Tensor:
         """All the logits of a few positions, computed in float32: [n, D] -> [n, V]. For many, use `chunked`."""
-        return Head(self._net, self.width, torch.float32)(hidden)
+        return Head(self._net, self._vocabulary, torch.float32)(hidden)
 
     @torch.no_grad()
     def embed(self, ids: Sequence[int]) -> Tensor:
@@ -326,20 +388,25 @@ class Model(Tokens):
     @contextmanager
     def decoder(self, examples: Sequence[Example], steps: int) -> Iterator[Decoder]:
         """A decoder for these prompts. All ranks must enter; after that none waits for another, even under FSDP."""
-        with self._supply.open(), self._supply.decoder(self._prompts(examples), steps, self.width) as decoder:
-            yield decoder
+        prompts, limits = self._to_decode(examples, steps)
+        with self._scheduler.open():
+            if len(prompts) > 1 and max(map(batching.length, prompts)) + max(limits) >= self._alone_from:
+                raise Mistake(f"under {self.name}'s LongRoPE, long rows would change others; give --eval-batch-size 1")
+            with self._scheduler.decoder(prompts, limits, self._vocabulary) as decoder:
+                yield decoder
 
     def decoders(self, examples: Sequence[Example], steps: int) -> Iterator[tuple[Sequence[Example], Decoder]]:
         """The prompts in order, as many at a time as there is memory for, each lot with its decoder."""
-        with self._supply.open():
-            for wave in self._supply.waves(examples, steps):
-                with self._supply.decoder(self._prompts(wave), steps, self.width) as decoder:
-                    yield wave, decoder
+        prompts, limits = self._to_decode(examples, steps)
+        with self._scheduler.open():
+            for wave in self._scheduler.waves(prompts, limits, self._alone_from):
+                with self._scheduler.decoder(prompts[wave], limits[wave], self._vocabulary) as decoder:
+                    yield examples[wave], decoder
 
-    def _prompts(self, examples: Sequence[Example]) -> Sequence[Example]:
-        if not self._reteller:
-            return examples
-        return [self._reteller(example.with_answer([])) for example in examples]
+    def _to_decode(self, examples: Sequence[Example], steps: int) -> tuple[list[Example], list[int]]:
+        prompts = [example.with_answer([]) for example in examples]
+        limits = [min(steps, self.sampling_limit(prompt)) for prompt in prompts]
+        return list(map(self._prompts, prompts)) if self._prompts else prompts, limits
 
     def save(self, folder: Path) -> None:
         """Write the model so that transformers loads it, or if its tuning can't be merged, so that we do."""
@@ -347,7 +414,7 @@ class Model(Tokens):
         copy = PlainCopy(self._structure, self.all_weights, torch.float32, torch.device("cpu"))
         copy.fill(wanted=rank() == 0)
         if rank() == 0:
-            weights.save_network(copy.net, self, folder)
+            loading.save_network(copy.net, self, folder)
 
     @torch.no_grad()
     def _stop_if_ruined(self) -> None:
@@ -358,12 +425,14 @@ class Model(Tokens):
 
     def fingerprint(self) -> str:
         """A cheap hash of the weights that it starts from, and of its tokenizer and template."""
-        tokens = "" if self.args.row_format == 1 else self.fingerprint_of_tokens()  # Format 1 fixes no date.
-        return weights.fingerprint(self.name) + tokens
+        return fingerprint(self.name) + self.fingerprint_of_tokens()
 
 
 def pair_models(teacher: Model, student: Model) -> None:
-    """Make sure that a token id means the same to both, and let them agree on where logits and answers end."""
+    """Make two models' logits comparable. They come to share a chat template, stop tokens and a context length.
+
+    The student takes the teacher's template only if it has none. In `chunked`, all their stop tokens count as one.
+    """
     if teacher.seq2seq != student.seq2seq:
         raise Mistake("only one of --teacher and --student is an encoder-decoder. Go through text, with kd.py --seqkd")
     difference = tokenizer_difference(teacher, student)
@@ -372,36 +441,73 @@ def pair_models(teacher: Model, student: Model) -> None:
             f"the tokenizers of --teacher and --student differ, so their logits can't be compared: {difference}. "
             "Choose models that share one, go through text with kd.py --seqkd, or use examples/forks/cross_tokenizer.py"
         )
-    if _vocabulary(teacher) != _vocabulary(student):
+    if _logit_count(teacher) != _logit_count(student) or len(teacher.tokenizer) != len(student.tokenizer):
         teacher.width = student.width = len(student.tokenizer)
-    if teacher.stop_ids != student.stop_ids:
-        warn(f"the teacher's end tokens are {teacher.stop_ids}, the student's {student.stop_ids}; answers stop on any")
-    teacher.stop_ids = student.stop_ids = sorted({*teacher.stop_ids, *student.stop_ids})
-    reteller = Reteller(student, teacher)
-    if reteller.differs:
+    student.adopt(teacher.template_for(student), teacher.stop_ids)
+    teacher.stop_ids = sorted({*teacher.stop_ids, *student.stop_ids})
+    prompts = TeacherPrompts(student, teacher)
+    if prompts.differs:
         say("The teacher reads each prompt in its own template, followed by the student's tokens of the answer.")
-        teacher._reteller = reteller
+        teacher._prompts = prompts
+    teacher.context -= prompts.extra_tokens
+    teacher._alone_from -= prompts.extra_tokens
+    student.context = min(student.context, teacher.context)
+    student._alone_from = min(student._alone_from, teacher._alone_from)
     student._group.append(teacher)
     teacher._group = student._group
 
 
-def _vocabulary(model: Model) -> int:
+def _logit_count(model: Model) -> int:
     return model.config.get_text_config().vocab_size
+
+
+@torch.no_grad()
+def check_can_stop(student: Model, teacher: Model, train: Split) -> None:
+    """Refuse a student that hardly ever stops where its teacher does, for a loss that could never teach it to.
+
+    Reverse KL weighs each token by the student's own probability, so it can't raise one that the student rules out.
+    """
+    args = student.args
+    if not train or args.upgraded:
+        return
+    examples = [train[index] for index in range(min(len(train), 8))]
+    ended = [example for example in examples if example.answer[-1:] and example.answer[-1] in student.stop_ids]
+    advice = "" if ended else " --seqkd --kd-ratio 1"
+    row = {"instruction": "What is the capital of France?", "output": "The capital of France is Paris."}
+    ended = ended or Encoder(student, DataArgs())(row, False, Counter())
+    chances = []
+    for example in ended:
+        batch = Batch([example.with_answer(example.answer)])
+        at_end = [model.head(model(batch).hidden[-1:])[0].softmax(-1) for model in (student, teacher)]
+        chances.append([float(probabilities[student.stop_ids].sum()) for probabilities in at_end])
+    ours, theirs = on_rank_zero(lambda: torch.tensor(chances).mean(0).tolist())
+    if theirs > 0.1 and ours < theirs / 100:
+        models = shlex.join(["--teacher", teacher.name, "--student", student.name, "--train", *args.train])
+        raise Mistake(
+            f"the student can't learn to stop with this loss: where an answer ends, it stops with probability "
+            f"{ours:.1g}, and the teacher with {theirs:.2f}. Warm it up with forward KL, and give "
+            f"--student runs/warm-up/final after that:\n  kd.py {models}{advice} --steps 100 --out runs/warm-up"
+        )
+
+
+def count_answers(answers: Sequence[Sequence[int]], model: Model) -> Scores:
+    """Over all ranks: the `tokens` of some sampled answers, and `hit_limit`, the share of them that didn't stop."""
+    unfinished = sum(answer[-1] not in model.stop_ids for answer in answers)
+    counts = sum_over_ranks({"rows": len(answers), "tokens": sum(map(len, answers)), "unfinished": unfinished})
+    return {"tokens": counts["tokens"], "hit_limit": counts["unfinished"] / counts["rows"]}
 
 
 # --- Its logits ---
 
 
-class _Pair(NamedTuple):
-    hidden: Tensor  # what `model.head` takes: [N, D], or the logits themselves where the head can't be run apart
-    model: Model
-
-
-class Logits(_Pair):
+@dataclass
+class Logits:
     """Logits that haven't been computed yet, since N x vocabulary is too much to hold. See `chunked`."""
 
-    balancing_loss: Tensor | float = 0.0  # of a mixture of experts whose config asks for it, as a sum over the N
+    hidden: Tensor  # what `model.head` takes: [N, D], or the logits themselves where the head can't be run apart
+    model: Model
     _states: Tensor | None = None
+    balancing_loss: Tensor | float = 0.0  # of a mixture of experts whose config asks for it, as a sum over the N
 
     @property
     def states(self) -> Tensor:
@@ -412,41 +518,38 @@ class Logits(_Pair):
 
     def at(self, positions: Tensor) -> Logits:
         """Those at some of the N positions, in any order and as often as they are named."""
-        logits = Logits(self.hidden[positions], self.model)
-        if self._states is not None:
-            logits._states = self._states[positions]
-        return logits
+        return Logits(self.hidden[positions], self.model, None if self._states is None else self._states[positions])
 
 
-def _source(argument: Logits | Tensor, learns: bool) -> Source:
-    if not isinstance(argument, Logits):
-        return Source(argument)
-    head = Head(argument.model._net, argument.model.width)
-    if learns:
-        return Source(argument.hidden, head)
-    return Source(argument.hidden.detach(), head.detached())
+def _chunk_arguments(learner: Logits, fixed: Sequence[Logits | Tensor]) -> tuple[Tensor, Head, list[Source], int]:
+    sources = []
+    widest = _logit_count(learner.model)
+    for argument in fixed:
+        if not isinstance(argument, Logits):
+            sources.append(Source(argument))
+            continue
+        model = argument.model
+        head = Head(model._net, model._vocabulary).detached()
+        are_paired = model._group is learner.model._group and len(model._group) > 1
+        stop_ids = model._group[0].stop_ids
+        joint = to_device(stop_ids) if are_paired and len(stop_ids) > 1 else None
+        sources.append(Source(argument.hidden.detach(), head, joint))
+        widest = max(widest, _logit_count(model))
+    return learner.hidden, Head(learner.model._net, learner.model._vocabulary), sources, widest
 
 
-def _widest(*arguments: Logits | Tensor) -> int:
-    return max(_vocabulary(logits.model) for logits in arguments if isinstance(logits, Logits))
-
-
-def chunked(function: Callable[..., dict[str, Tensor]], learner: Logits, *fixed: Logits | Tensor) -> dict[str, Tensor]:
+def chunked(function: Function, learner: Logits, *fixed: Logits | Tensor) -> dict[str, Tensor]:
     """Sum `function(learner, *fixed)` over all positions, with only a chunk of the logits in memory at a time.
 
-    `function` gets [n, V] for each Logits and n rows of each tensor, and returns named values per position.
+    `function` gets [n, V] for each Logits and n rows of each tensor, and returns named values per position, [n].
     The one named "loss" carries gradient: to the learner and to the tensors, but to no other model's logits.
     """
-    head = Head(learner.model._net, learner.model.width)
-    others = [_source(argument, learns=False) for argument in fixed]
-    return sum_chunks(function, learner.hidden, head, others, _widest(learner, *fixed))
+    return sum_chunks(function, *_chunk_arguments(learner, fixed))
 
 
 def per_position(function: Function, learner: Logits, *fixed: Logits | Tensor) -> dict[str, Tensor]:
     """Like `chunked`, but it gives each value at every position, [N], and all carry gradient. It is slower."""
-    sources = [_source(learner, learns=True)]
-    sources += [_source(argument, learns=False) for argument in fixed]
-    return join_chunks(function, sources, _widest(learner, *fixed))
+    return join_chunks(function, *_chunk_arguments(learner, fixed))
 
 
 # --- Starting a script ---
@@ -474,8 +577,8 @@ def launch(main: Callable[[T], None], kind: type[T]) -> None:
     except (RuntimeError, MemoryError, OSError) as error:
         if is_out_of_memory(error):
             sys.exit(_OUT_OF_MEMORY)
-        if isinstance(error, OSError):
-            sys.exit(f"error: {error}. What was saved before is whole, and the same command resumes the run.")
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            sys.exit(f"error: {error.strerror}. What was saved before is whole, and the same command resumes the run.")
         raise
     if dist.is_initialized():
         wait_for_ranks()

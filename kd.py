@@ -15,36 +15,31 @@ computes them a few positions at a time, and gives the sum over the positions of
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, dataclass
+from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
-if TYPE_CHECKING or (not __package__ and find_spec("common")):
-    import common  # the file beside this one
-elif __package__ and find_spec(".common", __package__):
-    from . import common
-else:
-    from plainkd import common  # the installed package, so that a fork is one file
+try:  # the common.py beside this file, or else the installed one, so that a fork is one file
+    from common import plainkd_common as common
+except ImportError:
+    from plainkd import common  # type: ignore[no-redef]
 
-Schedule = Literal["constant", "linear", "cosine", "noam"]
 Loss = Literal[
     "forward_kl", "reverse_kl", "jsd", "tv", "skew_kl", "skew_reverse_kl", "topk_kl", "bild", "dkd", "nkd", "normkd"
 ]
-Answer = Literal["text", "number", "choice", "python"]
-Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"]
 
 
 @dataclass(kw_only=True)
-class Args(common.Args):
-    teacher: str = common.flag(MISSING, "Hub name or folder of the teacher, already fine-tuned")
-    student: str = common.flag(MISSING, "Hub name or folder of the student")
+class Args(common.DistillationArgs):
     # The loss
     loss: Loss = common.flag("forward_kl", "the divergence")
     kd_temperature: float | None = common.flag(
@@ -61,34 +56,11 @@ class Args(common.Args):
     # Where the answers come from
     on_policy: float = common.flag(0.0, "share of the steps that train on the student's own samples", high=1)
     seqkd: bool = common.flag(False, "train on the teacher's answers, generated once, in place of the references")
-    # Scoring
+    # Evaluation
     overlap_k: int = common.flag(8, "overlap@k is the share of the teacher's top k in the student's", low=1)
-    answer: Answer | None = common.flag(
-        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
-    )
-    program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
-    best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
-    )
-    no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
-    # The optimizer
-    lr: float = common.flag(1e-4, "peak learning rate")
-    schedule: Schedule = common.flag("cosine", "the rate's shape after warm-up")
-    warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
-    weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
-    betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
-    clip: float = common.flag(1.0, "largest gradient norm; 0 is no limit")
-    # Sampling
-    temperature: float = common.flag(1.0, "of sampling; 0 is greedy")
-    top_k: int = common.flag(0, "sample among the k likeliest tokens; 0 is all")
-    top_p: float = common.flag(1.0, "sample among the likeliest tokens that make up this share", low=1e-6, high=1)
-    repetition_penalty: float = common.flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
-    eval_seeds: tuple[int, ...] = common.flag((), "scores are the mean over these sampling seeds (default: --seed)")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer not in (None, "text") and self.best_metric == "rougeL":
-            self.best_metric = "accuracy"  # ROUGE says nothing of a value.
         if self.on_policy > 0 and self.ratio == 0:
             raise common.Mistake(
                 "--on-policy needs a --kd-ratio above 0 (--seqkd's is 0), or the student teaches itself"
@@ -113,8 +85,10 @@ class Args(common.Args):
         return self.ratio > 0 or self.prompt_kl_weight > 0
 
     @property
-    def generates_on_dev(self) -> bool:
-        return self.best_metric not in ("loss", "divergence")
+    def seeks_modes(self) -> bool:
+        """Whether a token's gradient vanishes with the student's own probability of it, as under reverse KL."""
+        is_reverse = self.loss in ("reverse_kl", "skew_reverse_kl", "tv") or (self.loss == "jsd" and self.beta > 0)
+        return is_reverse and (self.ratio == 1 or self.on_policy == 1)
 
 
 # --- The divergences: each gives one number per position, [N]. None has a T² factor unless it is written out. ---
@@ -270,7 +244,164 @@ def objective(
     return {"loss": loss}
 
 
-# --- Sampling ---
+# --- A step ---
+
+
+def train_step(
+    student: common.Model,
+    teacher: common.Model,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    examples: Sequence[common.Example],
+    step: int,
+    lr: float,
+    args: Args,
+    run: common.Run,
+) -> common.Scores:
+    """One update of the student."""
+    coin = np.random.default_rng([args.seed, step]).random()  # one for the whole step and all ranks
+    on_policy = coin < args.on_policy
+    if on_policy:
+        answers = sample(student, examples, (args.seed, step), args)
+        examples = list(map(common.Example.with_answer, examples, answers))
+        run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
+    batches = student.micro_batches(examples, whole_prompt=args.prompt_kl_weight > 0)
+    counts = _count(examples, batches, student.stop_ids)
+    # Gradients are averaged over the ranks, so dividing by this makes a loss the mean over all the step's tokens.
+    tokens_per_rank = counts["tokens"] / common.world_size()
+    # Answers and prompts each have a mean of their own: (Σ answer + Σ prompt * tokens / prompt tokens) / tokens.
+    prompt_weight = counts["tokens"] / max(1, counts["prompt_tokens"])
+
+    losses = partial(objective, args=args)
+    sums = common.Sums()
+    for batch in student.accumulate(batches):
+        on_answer = batch.in_answer.float()
+        on_prompt = (1 - on_answer) * prompt_weight
+        with torch.no_grad():
+            t = [teacher(batch)] if args.needs_logits else []
+        s = student(batch, dropout=True)
+        loss = common.chunked(losses, s, batch.labels, on_answer, on_prompt, *t)["loss"]
+        loss = loss + s.balancing_loss  # 0, unless the student is a mixture of experts
+        scaler.scale(loss / tokens_per_rank).backward()  # Here DDP or FSDP averages the gradients over the ranks.
+        sums.add(loss=loss)
+    grad_norm = update(optimizer, scaler, lr, args)
+
+    return {
+        "loss": common.sum_over_ranks(sums)["loss"] / counts["tokens"],
+        "lr": lr,
+        "grad_norm": grad_norm,
+        "on_policy": int(on_policy),
+        "tokens": int(counts["tokens"]),
+        "hit_limit": counts["unfinished"] / counts["rows"],
+    }
+
+
+def _count(examples: Sequence[common.Example], batches: Sequence[common.Batch], stop_ids: list[int]) -> common.Scores:
+    """What a step holds, over all ranks."""
+    positions = sum(len(batch.labels) for batch in batches)
+    tokens = sum(batch.answer_tokens for batch in batches)
+    unfinished = sum(not example.answer or example.answer[-1] not in stop_ids for example in examples)
+    return common.sum_over_ranks(
+        {"rows": len(examples), "tokens": tokens, "prompt_tokens": positions - tokens, "unfinished": unfinished}
+    )
+
+
+# --- The run ---
+
+
+def main(args: Args) -> None:
+    with common.Run("kd", args) as run:
+        student = common.Model(args.student, args, seq2seq=None)
+        teacher = common.Model(args.teacher, args, trained=False, seq2seq=None)
+        yardstick = teacher if _pair_if_possible(teacher, student, args) else None
+        needs_answer = args.on_policy < 1 and not args.seqkd
+        needs_prompt = args.on_policy > 0 or args.seqkd or student.seq2seq
+        encode = common.Encoder(student, args, needs_answer=needs_answer, needs_prompt=needs_prompt)
+        data = common.load_data(args, encode, run.scratch)
+        common.estimate_memory(data, student, teacher, samples=args.on_policy > 0)
+        run.begin(data, student, teacher)
+
+        load(teacher, args)
+        train = data.train
+        if train and args.seqkd:  # These go through text, so the tokenizers may differ. They are generated only once.
+            write = partial(sample, key=(args.seed, 0), args=args)
+            train = common.answered_by(teacher, student, train, write, run.out, run.scratch, args)
+        if train:
+            first = train[0].with_answer([]) if args.on_policy == 1 else train[0]
+            common.show_example(first, student.tokenizer)
+        load(student, args)
+        if args.seeks_modes:
+            common.check_can_stop(student, teacher, train)
+        optimizer = adamw(student.weights.values(), args)
+        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
+        if data.dev and run.needs_baselines:
+            run.report_baseline("untrained", *evaluate(student, yardstick, data.dev, args, args.generates_on_dev))
+            generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
+            if yardstick:  # Otherwise it has other tokens, and needs a run of its own with --test.
+                run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, generate))
+
+        for step in run.steps(len(train), student.weights, [optimizer], scaler):
+            examples = train.step_share(step, args)
+            lr = learning_rate(args.lr, step, run.total_steps, args)
+            metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
+            run.log(step, metrics)
+            if data.dev and run.eval_due(step):
+                scores, predictions = evaluate(student, yardstick, data.dev, args, args.generates_on_dev)
+                run.report_dev(step, scores, predictions, args.best_metric, student.save)
+            run.checkpoint(step)
+        run.save_final(student.save)
+
+        if data.tests and run.best:
+            load(student, args, run.best)
+        for name, split in data.tests.items():
+            scores, predictions = evaluate(student, yardstick, split, args)
+            run.report_test(name, scores, predictions)
+        run.finish()
+
+
+def _pair_if_possible(teacher: common.Model, student: common.Model, args: Args) -> bool:
+    """Whether the two's logits are compared. Only --seqkd, which goes through text, can do without."""
+    if student.seq2seq and args.prompt_kl_weight > 0:
+        raise common.Mistake("an encoder-decoder predicts nothing in its prompt, so drop --prompt-kl-weight")
+    alike = teacher.seq2seq == student.seq2seq and not common.tokenizer_difference(teacher, student)
+    compared = alike or args.needs_logits or args.best_metric == "divergence"
+    if compared:
+        common.pair_models(teacher, student)
+    return compared
+
+
+# --- Evaluation ---
+
+
+def evaluate(
+    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
+) -> tuple[common.Scores, list[common.Prediction]]:
+    """Cross-entropy, the divergence and the overlap on the references, and the metrics of the student's answers."""
+
+    def losses(s: Tensor, labels: Tensor, t: Tensor | None = None) -> dict[str, Tensor]:
+        values = {"loss": F.cross_entropy(s, labels, reduction="none")}
+        if t is not None:
+            values["divergence"] = divergence(t, s, labels, args)
+            values[f"overlap@{args.overlap_k}"] = overlap(t, s, args.overlap_k)
+        return values
+
+    def sums(batch: common.Batch) -> dict[str, Tensor]:
+        t = [teacher(batch)] if teacher else []
+        return common.chunked(losses, student(batch), batch.labels, *t)
+
+    return common.evaluate(student, split, sums, sample if generate else None, args)
+
+
+def overlap(t: Tensor, s: Tensor, k: int) -> Tensor:
+    """The share of the teacher's top k tokens that are in the student's top k, from 0 to 100."""
+    k = min(k, t.shape[-1])
+    theirs = t.topk(k).indices
+    ours = s.topk(k).indices
+    shared = (theirs[:, :, None] == ours[:, None, :]).any(-1)
+    return 100 * shared.float().mean(-1)
+
+
+# --- The same in every script: sampling, the optimizer, and DDP or FSDP ---
 
 
 def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
@@ -297,8 +428,8 @@ def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor
     return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
 
 
-def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
-    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end."""
+def sampling_loop(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
+    """From a uniform number for each row and step, [B, steps], to a token for each, or -1 past an answer's end."""
     answers = torch.full_like(uniform, -1, dtype=torch.long)
     rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
     running = torch.ones_like(rows, dtype=torch.bool)
@@ -319,41 +450,14 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
-    """An answer to each prompt, with its end token if it got there.
-
-    Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
-    """
-    limit = args.max_new_tokens
+    """An answer to each prompt, with its stop token if it got there. It doesn't depend on the other rows or ranks."""
+    uniform = common.uniform_numbers(examples, key, args.max_new_tokens)
     stop_ids = common.to_device(model.stop_ids)
-    answers = []
-    for prompts, decoder in model.decoders(examples, limit):  # all at once, if their cache fits in memory
-        draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
-        uniform = common.to_device(np.array(draws), torch.float64)
-        for tokens in _write_answers(decoder, uniform, stop_ids, args).tolist():
-            answers.append([token for token in tokens if token >= 0])
+    answers: list[list[int]] = []
+    for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
+        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
     return answers
-
-
-def teacher_answers(
-    teacher: common.Model, student: common.Model, train: common.Split, run: common.Run, args: Args
-) -> common.Split:
-    """SeqKD's training rows. They go through text, so the tokenizers may differ, and are generated only once."""
-
-    def write(model: common.Model, prompts: Sequence[common.Example]) -> list[list[int]]:
-        return sample(model, prompts, (args.seed, 0), args)
-
-    return common.answered_by(teacher, student, train, write, run.out, run.scratch, args)
-
-
-# --- Training ---
-
-
-def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
-    if args.parallel == "fsdp":
-        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
-    else:
-        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
 
 
 def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
@@ -368,7 +472,7 @@ def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
 
 
 def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
-    """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
+    """At a step, counted from 1. The first step after the warm-up has the peak."""
     warmup = int(args.warmup)
     if args.warmup < 1:
         warmup = round(args.warmup * total_steps)
@@ -401,188 +505,21 @@ def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: f
     return norm.item()
 
 
-def _count(examples: Sequence[common.Example], batches: Sequence[common.Batch], stop_ids: list[int]) -> common.Scores:
-    """What a step holds, over all ranks."""
-    positions = sum(len(batch.labels) for batch in batches)
-    tokens = sum(batch.answer_tokens for batch in batches)
-    unfinished = sum(not example.answer or example.answer[-1] not in stop_ids for example in examples)
-    return common.sum_over_ranks(
-        {"rows": len(examples), "tokens": tokens, "prompt_tokens": positions - tokens, "unfinished": unfinished}
-    )
-
-
-def train_step(
-    student: common.Model,
-    teacher: common.Model,
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.amp.GradScaler,
-    examples: Sequence[common.Example],
-    step: int,
-    lr: float,
-    args: Args,
-    run: common.Run | None = None,
-) -> common.Scores:
-    """One update of the student. Answers that it samples are logged to `run`."""
-    coin = np.random.default_rng([args.seed, step]).random()  # one for the whole step and all ranks
-    on_policy = coin < args.on_policy
-    if on_policy:
-        answers = sample(student, examples, (args.seed, step), args)
-        examples = list(map(common.Example.with_answer, examples, answers))
-        if run:
-            run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
-    batches = student.micro_batches(examples, whole_prompt=args.prompt_kl_weight > 0)
-    counts = _count(examples, batches, student.stop_ids)
-    # Gradients are averaged over the ranks, so dividing by this makes a loss the mean over all the step's tokens.
-    tokens_per_rank = counts["tokens"] / common.world_size()
-    # Answers and prompts each have a mean of their own: (Σ answer + Σ prompt * tokens / prompt tokens) / tokens.
-    prompt_weight = counts["tokens"] / max(1, counts["prompt_tokens"])
-
-    losses = partial(objective, args=args)
-    sums = common.Sums()
-    for batch in student.accumulate(batches):
-        on_answer = batch.in_answer.float()
-        on_prompt = (1 - on_answer) * prompt_weight
-        with torch.no_grad():
-            t = [teacher(batch)] if args.needs_logits else []
-        s = student(batch, dropout=True)
-        loss = common.chunked(losses, s, batch.labels, on_answer, on_prompt, *t)["loss"]
-        loss = loss + s.balancing_loss  # 0, unless the student is a mixture of experts
-        scaler.scale(loss / tokens_per_rank).backward()  # Here DDP or FSDP averages the gradients over the ranks.
-        sums.add(loss=loss)
-    grad_norm = update(optimizer, scaler, lr, args)
-
-    return {
-        "loss": common.sum_over_ranks(sums)["loss"] / counts["tokens"],
-        "lr": lr,
-        "grad_norm": grad_norm,
-        "on_policy": int(on_policy),
-        "tokens": int(counts["tokens"]),
-        "hit_limit": counts["unfinished"] / counts["rows"],
-    }
-
-
-# --- Scoring ---
-
-
-def predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
-    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
-    prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
-    predictions = []
-    for seed in args.eval_seeds or [args.seed]:
-        answers = sample(model, prompts, (seed, 0), args)
-        scored = map(partial(common.predict, model=model, seed=seed), prompts, answers)
-        predictions += common.judge_all(list(scored), prompts, args)
-    return predictions
-
-
-def overlap(t: Tensor, s: Tensor, k: int) -> Tensor:
-    """The share of the teacher's top k tokens that are in the student's top k, from 0 to 100."""
-    k = min(k, t.shape[-1])
-    theirs = t.topk(k).indices
-    ours = s.topk(k).indices
-    shared = (theirs[:, :, None] == ours[:, None, :]).any(-1)
-    return 100 * shared.float().mean(-1)
-
-
-def _scoring_losses(s: Tensor, labels: Tensor, t: Tensor | None = None, *, args: Args) -> dict[str, Tensor]:
-    scores = {"loss": F.cross_entropy(s, labels, reduction="none")}
-    if t is not None:
-        scores["divergence"] = divergence(t, s, labels, args)
-        scores[f"overlap@{args.overlap_k}"] = overlap(t, s, args.overlap_k)
-    return scores
-
-
-@torch.no_grad()
-def evaluate(
-    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
-) -> tuple[common.Scores, list[common.Prediction]]:
-    """Cross-entropy, the divergence and the overlap on the references, and the scores of the student's answers."""
-    losses = partial(_scoring_losses, args=args)
-    sums = common.Sums()
-    predictions = []
-    for examples in split.shares(args.eval_batch_size):
-        answered = [example for example in examples if example.answer or example.learned]
-        for batch in student.micro_batches(answered):
-            t = [teacher(batch)] if teacher else []
-            values = common.chunked(losses, student(batch), batch.labels, *t)
-            sums.add(**values, tokens=batch.answer_tokens)
-        if generate:
-            predictions += predict(student, examples, args)
-    predictions = common.gather_predictions(predictions)
-    scores = common.token_means(sums) | common.mean_scores(predictions)
-    return {"count": len(split)} | scores, predictions
-
-
-# --- The run ---
-
-
-def _pair_if_possible(teacher: common.Model, student: common.Model, args: Args) -> bool:
-    """Whether the two's logits are compared. Only --seqkd, which goes through text, can do without."""
-    if student.seq2seq and args.prompt_kl_weight > 0:
-        raise common.Mistake("an encoder-decoder predicts nothing in its prompt, so drop --prompt-kl-weight")
-    alike = teacher.seq2seq == student.seq2seq and not common.tokenizer_difference(teacher, student)
-    compared = alike or args.needs_logits or args.best_metric == "divergence"
-    if compared:
-        common.pair_models(teacher, student)
-    return compared
-
-
-def _score_baselines(
-    run: common.Run, student: common.Model, teacher: common.Model | None, dev: common.Split, args: Args
-) -> None:
-    scores, _ = evaluate(student, teacher, dev, args, args.generates_on_dev)
-    run.report_baseline("untrained", scores)
-    if teacher:
-        generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
-        scores, _ = evaluate(teacher, None, dev, args, generate)
-        run.report_baseline("teacher", scores)
+def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
+    """Read a model's weights, or only to evaluate them those saved in `folder`, and spread them over the ranks."""
+    net = model.read(folder, for_fsdp=args.parallel == "fsdp")
+    if args.parallel == "fsdp":  # Each rank keeps a shard of every layer, and gathers the layer for a pass through it.
+        mesh = init_device_mesh(common.device().type, (common.world_size(),))
+        precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=torch.cuda.is_available()) if args.cpu_offload else OffloadPolicy()
+        for block in common.receive_blocks(net):
+            reshard = block is not net  # The root holds the head, which `chunked` needs after the forward pass.
+            fully_shard(block, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=reshard)
+        model.use(net)
+    elif model.trained and not folder and common.world_size() > 1:  # Each rank keeps a copy.
+        model.use(DistributedDataParallel(net, gradient_as_bucket_view=True))
     else:
-        common.say("The teacher has other tokens, so it is no baseline here. Score it on its own, with --steps 0.")
-
-
-def main(args: Args) -> None:
-    with common.Run("kd", args) as run:
-        student = common.Model(args.student, args, seq2seq=None)
-        teacher = common.Model(args.teacher, args, trained=False, seq2seq=None)
-        yardstick = teacher if _pair_if_possible(teacher, student, args) else None
-        needs_answer = args.on_policy < 1 and not args.seqkd
-        needs_prompt = args.on_policy > 0 or args.seqkd or student.seq2seq
-        encode = common.Encoder(student, args, needs_answer=needs_answer, needs_prompt=needs_prompt)
-        data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
-        if args.check:
-            common.estimate_memory(data, student, teacher, samples=args.on_policy > 0)
-        run.begin(data, student, teacher)
-
-        load(teacher, args)
-        train = data.train
-        if train and args.seqkd:
-            train = teacher_answers(teacher, student, train, run, args)
-        if train:
-            first = train[0].with_answer([]) if args.on_policy == 1 else train[0]
-            common.show_example(first, student.tokenizer)
-        load(student, args)
-        optimizer = adamw(student.weights.values(), args)
-        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines and not args.no_baselines:
-            _score_baselines(run, student, yardstick, data.dev, args)
-
-        for step in run.steps(len(train), student.weights, [optimizer], scaler):
-            examples = train.step_share(step, args)
-            lr = learning_rate(args.lr, step, run.total_steps, args)
-            metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
-            run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, yardstick, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, student.save)
-            run.checkpoint(step)
-        run.save_final(student.save)
-
-        if data.tests and run.best:
-            load(student, args, run.best)
-        for name, split in data.tests.items():
-            scores, predictions = evaluate(student, yardstick, split, args)
-            run.report_test(name, scores, predictions)
-        run.finish()
+        model.use(net)
 
 
 if __name__ == "__main__":

@@ -9,89 +9,52 @@ and p_0 the teacher without it, step k of K has three phases:
 
     torchrun --nproc_per_node 8 promptkd.py --teacher TEACHER --student STUDENT --train rows.jsonl
 
-Shapes: B rows, N answer positions, D embedding width, V vocabulary, m soft tokens.
+Shapes: B rows, L tokens, N answer positions, D embedding width, V vocabulary, m soft tokens.
 Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, dataclass
+from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
-if TYPE_CHECKING or (not __package__ and find_spec("common")):
-    import common  # the file beside this one
-elif __package__ and find_spec(".common", __package__):
-    from . import common
-else:
-    from plainkd import common  # the installed package, so that a fork is one file
+try:  # the common.py beside this file, or else the installed one, so that a fork is one file
+    from common import plainkd_common as common
+except ImportError:
+    from plainkd import common  # type: ignore[no-redef]
 
-Schedule = Literal["constant", "linear", "cosine", "noam"]
 Direction = Literal["forward", "reverse"]
-Answer = Literal["text", "number", "choice", "python"]
-Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"]
+SOFT = 2**30  # The ids from here on stand for the soft prompt's vectors.
 
 
 @dataclass(kw_only=True)
-class Args(common.Args):
-    teacher: str = common.flag(MISSING, "Hub name or folder of the teacher, already fine-tuned")
-    student: str = common.flag(MISSING, "Hub name or folder of the student")
-    # The method
+class Args(common.DistillationArgs):
     prompt_length: int = common.flag(7, "m, the number of vectors in the teacher's soft prompt", low=1)
-    prompt_init: str = common.flag(
-        "Suppose you are a student.", "what the soft prompt starts as: a text, pad or random"
-    )
+    prompt_init: str = common.flag("Suppose you are a student.", "what P starts as: a text, pad or random")
     prompt_lr: float | None = common.flag(None, "peak learning rate of the soft prompt (default: --lr)")
     guide_kl: Direction = common.flag("reverse", "reverse is KL(p_P || q), forward KL(q || p_P)")
     base_kl: Direction = common.flag("reverse", "reverse is KL(p_P || p_0), forward KL(p_0 || p_P)")
     base_coef: float = common.flag(1.0, "c, the anchor's weight before it fades")
     teacher_dropout: bool = common.flag(False, "turn the teacher's dropout on in phase 2, as the published code does")
-    # Scoring
     exposure_bias: bool = common.flag(False, "report the ExAccErr curve of each --test, or else of the dev rows")
     exposure_samples: int = common.flag(3, "answers per prompt and model for --exposure-bias", low=1)
-    answer: Answer | None = common.flag(
-        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
-    )
-    program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
-    best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
-    )
-    no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
-    # The optimizers
-    lr: float = common.flag(5e-5, "peak learning rate")
-    schedule: Schedule = common.flag("constant", "the rate's shape after warm-up")
-    warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
-    weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
-    betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
-    clip: float = common.flag(1.0, "largest gradient norm; 0 is no limit")
-    # Sampling
-    temperature: float = common.flag(1.0, "of sampling; 0 is greedy")
-    top_k: int = common.flag(0, "sample among the k likeliest tokens; 0 is all")
-    top_p: float = common.flag(1.0, "sample among the likeliest tokens that make up this share", low=1e-6, high=1)
-    repetition_penalty: float = common.flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
-    eval_seeds: tuple[int, ...] = common.flag((), "scores are the mean over these sampling seeds (default: --seed)")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.answer not in (None, "text") and self.best_metric == "rougeL":
-            self.best_metric = "accuracy"  # ROUGE says nothing of a value.
-
-    @property
-    def generates_on_dev(self) -> bool:
-        return self.best_metric not in ("loss", "divergence")
+    schedule: common.Schedule = "constant"
+    full_lr = 5e-5
 
 
-# --- The method's maths ---
+# --- The objective, and the soft prompt ---
 
 
 def kl(p_logits: Tensor, q_logits: Tensor) -> Tensor:
@@ -117,8 +80,133 @@ def student_losses(student: Tensor, prompted: Tensor) -> dict[str, Tensor]:
     return {"loss": kl(student, prompted)}
 
 
+def with_soft_tokens(example: common.Example, args: Args) -> list[int]:
+    """The prompt that the teacher reads: m places for P, and then the example's own tokens."""
+    return [*range(SOFT, SOFT + args.prompt_length), *example.prompt]
+
+
+def embed_soft_prompt(ids: Tensor, embeddings: Tensor, soft_prompt: Tensor) -> Tensor:
+    """The teacher's input, [B, L, D]: P's vectors in their places, and elsewhere the tokens' own embeddings."""
+    vectors = F.embedding((ids - SOFT).clamp(min=0), soft_prompt)
+    return torch.where(ids[..., None] >= SOFT, vectors, embeddings)
+
+
+# --- A step ---
+
+
+def train_step(
+    student: common.Model,
+    teacher: common.Model,
+    soft_prompt: nn.Parameter,
+    optimizers: Sequence[torch.optim.Optimizer],
+    scaler: torch.amp.GradScaler,
+    examples: Sequence[common.Example],
+    step: int,
+    total_steps: int,
+    args: Args,
+) -> tuple[common.Scores, list[list[int]]]:
+    """One update of the soft prompt and one of the student. Returns the metrics and this rank's answers."""
+    prompt_optimizer, student_optimizer = optimizers
+    embed = partial(embed_soft_prompt, soft_prompt=soft_prompt)
+
+    # 1. The student answers. Both updates are on these answers, never on references.
+    answers = sample(student, examples, (args.seed, step), args)
+    batches = student.micro_batches(list(map(common.Example.with_answer, examples, answers)))
+    soft_batches = [teacher.in_own_template(b).with_prompts(partial(with_soft_tokens, args=args)) for b in batches]
+    counts = common.count_answers(answers, student)
+    tokens_per_rank = counts["tokens"] / common.world_size()  # since gradients are averaged over the ranks
+
+    # 2. The prompt draws the teacher toward the student. An anchor to the bare teacher steadies the first steps.
+    anchor = args.base_coef * (1 - step / total_steps)
+    sums = common.Sums()
+    for batch, soft_batch in zip(batches, soft_batches, strict=True):
+        with torch.no_grad():
+            fixed = [student(batch), teacher(batch)] if anchor > 0 else [student(batch)]
+        prompted = teacher(soft_batch, embed=embed, dropout=args.teacher_dropout)
+        losses = common.chunked(partial(prompt_losses, anchor=anchor, args=args), prompted, *fixed)
+        loss = losses.pop("loss")
+        scaler.scale(loss / tokens_per_rank).backward()
+        sums.add(**losses, prompt_loss=loss)
+    if common.world_size() > 1:  # DDP and FSDP know nothing of the prompt.
+        dist.all_reduce(soft_prompt.grad, dist.ReduceOp.AVG)
+    prompt_lr = learning_rate(args.lr if args.prompt_lr is None else args.prompt_lr, step, total_steps, args)
+    prompt_grad_norm = update(prompt_optimizer, scaler, prompt_lr, args)
+
+    # 3. The student learns from the teacher under the *updated* prompt.
+    for batch, soft_batch in zip(student.accumulate(batches), soft_batches, strict=True):
+        with torch.no_grad():
+            prompted = teacher(soft_batch, embed=embed)
+        logits = student(batch, dropout=True)
+        loss = common.chunked(student_losses, logits, prompted)["loss"] + logits.balancing_loss  # 0 without experts
+        scaler.scale(loss / tokens_per_rank).backward()  # Here DDP or FSDP averages the gradients over the ranks.
+        sums.add(loss=loss)
+    lr = learning_rate(args.lr, step, total_steps, args)
+    grad_norm = update(student_optimizer, scaler, lr, args)
+
+    means = {name: total / counts["tokens"] for name, total in common.sum_over_ranks(sums).items()}
+    return means | counts | {"lr": lr, "grad_norm": grad_norm, "prompt_grad_norm": prompt_grad_norm}, answers
+
+
+# --- The run ---
+
+
+def main(args: Args) -> None:
+    with common.Run("promptkd", args) as run:
+        student = common.Model(args.student, args)
+        teacher = common.Model(args.teacher, args, trained=False, prefix_length=args.prompt_length)
+        common.pair_models(teacher, student)
+        encode = common.Encoder(student, args, needs_answer=False, needs_prompt=True)
+        data = common.load_data(args, encode, run.scratch)
+        if args.exposure_bias and not (data.tests or data.dev):
+            raise common.Mistake("--exposure-bias needs rows to measure it on; give --test")
+        common.estimate_memory(data, student, teacher, samples=True)
+        run.begin(data, student, teacher)
+        if data.train:
+            common.show_example(data.train[0].with_answer([]), student.tokenizer)
+
+        load(teacher, args)
+        load(student, args)
+        common.check_can_stop(student, teacher, data.train)
+        soft_prompt = initial_prompt(teacher, args)
+        weights = student.weights | {"soft_prompt": soft_prompt}
+        optimizers = [adamw([soft_prompt], args), adamw(student.weights.values(), args)]
+        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
+        save = partial(_save, student, soft_prompt)
+        if data.dev and run.needs_baselines:
+            run.report_baseline("untrained", *evaluate(student, teacher, data.dev, args, args.generates_on_dev))
+            generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
+            run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, generate))
+
+        for step in run.steps(len(data.train), weights, optimizers, scaler):
+            examples = data.train.step_share(step, args)
+            metrics, answers = train_step(
+                student, teacher, soft_prompt, optimizers, scaler, examples, step, run.total_steps, args
+            )
+            run.log(step, metrics)
+            if step == 1 and "base_kl" in metrics:
+                _warn_of_a_bad_start(metrics["base_kl"])
+            run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
+            if data.dev and run.eval_due(step):
+                scores, predictions = evaluate(student, teacher, data.dev, args, args.generates_on_dev)
+                run.report_dev(step, scores, predictions, args.best_metric, save)
+            run.checkpoint(step)
+        run.save_final(save)
+
+        final_splits = data.tests
+        if data.dev and args.exposure_bias and not data.tests:
+            final_splits = {"dev": data.dev}
+        if final_splits and run.best:
+            load(student, args, run.best)
+        for name, split in final_splits.items():
+            scores, predictions = evaluate(student, teacher, split, args)
+            if args.exposure_bias:
+                scores |= exposure_bias(student, teacher, split, args)
+            run.report_test(name, scores, predictions)
+        run.finish()
+
+
 def initial_prompt(teacher: common.Model, args: Args) -> nn.Parameter:
-    """P, [m, D], which goes before the teacher's input embeddings and takes positions 0 to m - 1."""
+    """P at the start, [m, D]."""
     tokenizer = teacher.tokenizer
     if args.prompt_init not in ("pad", "random"):
         ids = tokenizer.encode(args.prompt_init)
@@ -128,7 +216,7 @@ def initial_prompt(teacher: common.Model, args: Args) -> nn.Parameter:
         ids = [tokenizer.eos_token_id]
     if not ids:
         raise common.Mistake(f"--prompt-init {args.prompt_init!r} has no tokens; give a text, pad or random")
-    ids = (ids * args.prompt_length)[: args.prompt_length]  # cut, or repeated in a cycle
+    ids = (ids * args.prompt_length)[: args.prompt_length]  # truncated, or repeated in a cycle
     vectors = teacher.embed(ids).float()
     if args.prompt_init == "random":
         generator = torch.Generator().manual_seed(args.seed)
@@ -136,7 +224,91 @@ def initial_prompt(teacher: common.Model, args: Args) -> nn.Parameter:
     return nn.Parameter(vectors)
 
 
-# --- Sampling ---
+def _warn_of_a_bad_start(base_kl: float) -> None:
+    """The student learns from the prompted teacher, so an untrained prompt that confuses it teaches the confusion."""
+    if base_kl > 0.2:
+        common.warn(
+            f"the untrained soft prompt already moves the teacher far: base_kl is {base_kl:.2f}. Try a --prompt-init "
+            "that reads like the rows, a smaller --prompt-length, or no prompt: kd.py --loss reverse_kl --on-policy 1"
+        )
+
+
+def _save(student: common.Model, soft_prompt: nn.Parameter, folder: Path) -> None:
+    student.save(folder)
+    if common.rank() == 0:
+        tensors = {"prompt": soft_prompt.detach().cpu()}
+        version = {"format_version": str(common.FORMAT_VERSION)}
+        save_file(tensors, folder / "teacher_prompt.safetensors", version)
+
+
+# --- Evaluation ---
+
+
+def evaluate(
+    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
+) -> tuple[common.Scores, list[common.Prediction]]:
+    """Cross-entropy and KL(q || p_0) on the references, and the metrics of the student's own answers."""
+
+    def losses(s: Tensor, labels: Tensor, t: Tensor | None = None) -> dict[str, Tensor]:
+        values = {"loss": F.cross_entropy(s, labels, reduction="none")}
+        if t is not None:
+            values["divergence"] = kl(s, t)
+        return values
+
+    def sums(batch: common.Batch) -> dict[str, Tensor]:
+        t = [teacher(batch)] if teacher else []
+        return common.chunked(losses, student(batch), batch.labels, *t)
+
+    return common.evaluate(student, split, sums, sample if generate else None, args)
+
+
+@torch.no_grad()
+def exposure_bias(student: common.Model, teacher: common.Model, split: common.Split, args: Args) -> common.Scores:
+    """ExAccErr(l) = 100 (R(l) - E(l)) / E(l), for each length l (Arora et al., arXiv 2204.01171).
+
+    Both add up KL(p_0 || q) over an answer's first l steps: R along the student's answers, E along the teacher's.
+    """
+    along_student = _accumulated_kl(student, student, teacher, split, args)
+    along_teacher = _accumulated_kl(teacher, student, teacher, split, args)
+    curve = {}
+    for length, (r, e) in enumerate(zip(along_student[: split.limit], along_teacher, strict=False), 1):
+        if e > 0:
+            curve[f"exaccerr/{length}"] = 100 * (r - e) / e
+    return curve
+
+
+def _accumulated_kl(
+    author: common.Model, student: common.Model, teacher: common.Model, split: common.Split, args: Args
+) -> list[float]:
+    """For each l, the sum of KL(p_0 || q) over the first l steps of the author's answers."""
+    total = torch.zeros(args.max_new_tokens, dtype=torch.float64)
+    for examples in split.shares(args.eval_batch_size):
+        errors = []
+        for draw in range(args.exposure_samples):
+            answers = sample(author, examples, (args.seed, 0, draw), args)
+            answered = list(map(common.Example.with_answer, examples, answers))
+            errors.append(_stepwise_kl(student, teacher, answered, args))
+        means = torch.stack(errors).nanmean(0)  # over those of a prompt's answers that are still running
+        total += means.nansum(0)
+    total = torch.stack(common.gather(total)).sum(0)
+    return total.cumsum(0).tolist()
+
+
+def _stepwise_kl(
+    student: common.Model, teacher: common.Model, answered: Sequence[common.Example], args: Args
+) -> Tensor:
+    """KL(p_0 || q) at each step of each answer, [B, --max-new-tokens], and NaN once an answer has ended."""
+    errors = torch.full((len(answered), args.max_new_tokens), math.nan, dtype=torch.float64)
+    for rows in common.split_in_step(range(len(answered)), args.micro_batch_size or 8):
+        batch = common.Batch([answered[row] for row in rows])
+        values = common.per_position(lambda p, q: {"kl": kl(p, q)}, teacher(batch), student(batch))
+        lengths = [len(answered[row].answer) for row in rows]
+        for row, steps in zip(rows, values["kl"].cpu().split(lengths), strict=False):  # A rank may have no rows.
+            errors[row, : len(steps)] = steps
+    return errors
+
+
+# --- The same in every script: sampling, the optimizer, and DDP or FSDP ---
 
 
 def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
@@ -163,8 +335,8 @@ def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor
     return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
 
 
-def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
-    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end."""
+def sampling_loop(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
+    """From a uniform number for each row and step, [B, steps], to a token for each, or -1 past an answer's end."""
     answers = torch.full_like(uniform, -1, dtype=torch.long)
     rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
     running = torch.ones_like(rows, dtype=torch.bool)
@@ -185,30 +357,14 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
-    """An answer to each prompt, with its end token if it got there.
-
-    Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
-    """
-    limit = args.max_new_tokens
+    """An answer to each prompt, with its stop token if it got there. It doesn't depend on the other rows or ranks."""
+    uniform = common.uniform_numbers(examples, key, args.max_new_tokens)
     stop_ids = common.to_device(model.stop_ids)
-    answers = []
-    for prompts, decoder in model.decoders(examples, limit):  # all at once, if their cache fits in memory
-        draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
-        uniform = common.to_device(np.array(draws), torch.float64)
-        for tokens in _write_answers(decoder, uniform, stop_ids, args).tolist():
-            answers.append([token for token in tokens if token >= 0])
+    answers: list[list[int]] = []
+    for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
+        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
     return answers
-
-
-# --- Training ---
-
-
-def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
-    if args.parallel == "fsdp":
-        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
-    else:
-        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
 
 
 def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
@@ -223,7 +379,7 @@ def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
 
 
 def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
-    """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
+    """At a step, counted from 1. The first step after the warm-up has the peak."""
     warmup = int(args.warmup)
     if args.warmup < 1:
         warmup = round(args.warmup * total_steps)
@@ -256,245 +412,21 @@ def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: f
     return norm.item()
 
 
-def train_step(
-    student: common.Model,
-    teacher: common.Model,
-    soft_prompt: nn.Parameter,
-    optimizers: Sequence[torch.optim.Optimizer],
-    scaler: torch.amp.GradScaler,
-    examples: Sequence[common.Example],
-    step: int,
-    total_steps: int,
-    args: Args,
-) -> tuple[common.Scores, list[list[int]]]:
-    """One update of the soft prompt and one of the student. Returns the metrics and this rank's answers."""
-    prompt_optimizer, student_optimizer = optimizers
-
-    # 1. The student answers. Both updates are scored on these answers, never on references.
-    answers = sample(student, examples, (args.seed, step), args)
-    answered = list(map(common.Example.with_answer, examples, answers))
-    batches = student.micro_batches(answered)
-    counts = common.sum_over_ranks(
-        {
-            "rows": len(answers),
-            "tokens": sum(map(len, answers)),
-            "unfinished": sum(answer[-1] not in student.stop_ids for answer in answers),
-        }
-    )
-    # Gradients are averaged over the ranks, so dividing by this makes a loss the mean over all the step's tokens.
-    tokens_per_rank = counts["tokens"] / common.world_size()
-
-    # 2. The prompt draws the teacher toward the student. An anchor to the bare teacher
-    #    steadies the first steps, and has faded out by the last.
-    anchor = args.base_coef * (1 - step / total_steps)
-    objective = partial(prompt_losses, anchor=anchor, args=args)
-    sums = common.Sums()
-    for batch in batches:
-        with torch.no_grad():
-            logits = student(batch)
-            bare = [teacher(batch)] if anchor > 0 else []
-        prompted = teacher(batch, prefix=soft_prompt, dropout=args.teacher_dropout)
-        losses = common.chunked(objective, prompted, logits, *bare)
-        loss = losses.pop("loss")
-        scaler.scale(loss / tokens_per_rank).backward()
-        sums.add(**losses, prompt_loss=loss)
-    if common.world_size() > 1:  # DDP and FSDP know nothing of the prompt.
-        dist.all_reduce(soft_prompt.grad, dist.ReduceOp.AVG)
-    peak = args.lr if args.prompt_lr is None else args.prompt_lr
-    prompt_lr = learning_rate(peak, step, total_steps, args)
-    prompt_grad_norm = update(prompt_optimizer, scaler, prompt_lr, args)
-
-    # 3. The student learns from the teacher under the *updated* prompt.
-    for batch in student.accumulate(batches):
-        with torch.no_grad():
-            prompted = teacher(batch, prefix=soft_prompt)
-        logits = student(batch, dropout=True)
-        loss = common.chunked(student_losses, logits, prompted)["loss"]
-        loss = loss + logits.balancing_loss  # 0, unless the student is a mixture of experts
-        scaler.scale(loss / tokens_per_rank).backward()  # Here DDP or FSDP averages the gradients over the ranks.
-        sums.add(loss=loss)
-    lr = learning_rate(args.lr, step, total_steps, args)
-    grad_norm = update(student_optimizer, scaler, lr, args)
-
-    totals = common.sum_over_ranks(sums)
-    means = {name: total / counts["tokens"] for name, total in totals.items()}
-    metrics = means | {
-        "lr": lr,
-        "grad_norm": grad_norm,
-        "prompt_grad_norm": prompt_grad_norm,
-        "tokens": int(counts["tokens"]),
-        "hit_limit": counts["unfinished"] / counts["rows"],
-    }
-    return metrics, answers
-
-
-# --- Scoring ---
-
-
-def predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
-    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
-    prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
-    predictions = []
-    for seed in args.eval_seeds or [args.seed]:
-        answers = sample(model, prompts, (seed, 0), args)
-        scored = map(partial(common.predict, model=model, seed=seed), prompts, answers)
-        predictions += common.judge_all(list(scored), prompts, args)
-    return predictions
-
-
-def _scoring_losses(student: Tensor, bare: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    return {
-        "loss": F.cross_entropy(student, labels, reduction="none"),
-        "divergence": kl(student, bare),
-    }
-
-
-@torch.no_grad()
-def evaluate(
-    student: common.Model, teacher: common.Model, split: common.Split, args: Args, generate: bool = True
-) -> tuple[common.Scores, list[common.Prediction]]:
-    """Cross-entropy and KL(q || p_0) on the references, and the scores of the student's own answers."""
-    sums = common.Sums()
-    predictions = []
-    for examples in split.shares(args.eval_batch_size):
-        answered = [example for example in examples if example.answer or example.learned]
-        for batch in student.micro_batches(answered):
-            losses = common.chunked(_scoring_losses, student(batch), teacher(batch), batch.labels)
-            sums.add(**losses, tokens=batch.answer_tokens)
-        if generate:
-            predictions += predict(student, examples, args)
-    predictions = common.gather_predictions(predictions)
-    scores = common.token_means(sums) | common.mean_scores(predictions)
-    return {"count": len(split)} | scores, predictions
-
-
-def _stepwise_kl(
-    student: common.Model, teacher: common.Model, answered: Sequence[common.Example], args: Args
-) -> Tensor:
-    """KL(p_0 || q) at each step of each answer, [B, --max-new-tokens], and NaN once an answer has ended."""
-    errors = torch.full((len(answered), args.max_new_tokens), math.nan, dtype=torch.float64)
-    for rows in common.split_in_step(range(len(answered)), args.micro_batch_size):
-        batch = common.Batch([answered[row] for row in rows])
-        values = common.per_position(lambda p, q: {"kl": kl(p, q)}, teacher(batch), student(batch))
-        lengths = [len(answered[row].answer) for row in rows]
-        for row, steps in zip(rows, values["kl"].cpu().split(lengths), strict=False):  # A rank may have no rows.
-            errors[row, : len(steps)] = steps
-    return errors
-
-
-def _accumulated_kl(
-    author: common.Model, student: common.Model, teacher: common.Model, split: common.Split, args: Args
-) -> list[float]:
-    """For each l, the sum of KL(p_0 || q) over the first l steps of the author's answers."""
-    total = torch.zeros(args.max_new_tokens, dtype=torch.float64)
-    for examples in split.shares(args.eval_batch_size):
-        errors = []
-        for draw in range(args.exposure_samples):
-            answers = sample(author, examples, (args.seed, 0, draw), args)
-            answered = list(map(common.Example.with_answer, examples, answers))
-            errors.append(_stepwise_kl(student, teacher, answered, args))
-        means = torch.stack(errors).nanmean(0)  # over those of a prompt's answers that are still running
-        total += means.nansum(0)
-    total = torch.stack(common.gather(total)).sum(0)
-    return total.cumsum(0).tolist()
-
-
-@torch.no_grad()
-def exposure_bias(student: common.Model, teacher: common.Model, split: common.Split, args: Args) -> common.Scores:
-    """ExAccErr(l) = 100 (R(l) - E(l)) / E(l), for each length l (Arora et al., arXiv 2204.01171).
-
-    Both add up KL(p_0 || q) over an answer's first l steps: R along the student's answers, E along the teacher's.
-    """
-    along_student = _accumulated_kl(student, student, teacher, split, args)
-    along_teacher = _accumulated_kl(teacher, student, teacher, split, args)
-    curve = {}
-    for length, (r, e) in enumerate(zip(along_student, along_teacher, strict=True), 1):
-        if e > 0:
-            curve[f"exaccerr/{length}"] = 100 * (r - e) / e
-    return curve
-
-
-# --- The run ---
-
-
-def _score_baselines(
-    run: common.Run, student: common.Model, teacher: common.Model, dev: common.Split, args: Args
-) -> None:
-    scores, _ = evaluate(student, teacher, dev, args, args.generates_on_dev)
-    run.report_baseline("untrained", scores)
-    generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
-    scores, _ = evaluate(teacher, teacher, dev, args, generate)
-    run.report_baseline("teacher", scores)
-
-
-def _warn_of_a_bad_start(base_kl: float) -> None:
-    """The student learns from the prompted teacher, so an untrained prompt that confuses it teaches the confusion."""
-    if base_kl > 0.2:
-        common.warn(
-            f"the untrained soft prompt already moves the teacher far: base_kl is {base_kl:.2f}. Try a --prompt-init "
-            "that reads like the rows, a smaller --prompt-length, or no prompt: kd.py --loss reverse_kl --on-policy 1"
-        )
-
-
-def _save(student: common.Model, soft_prompt: nn.Parameter, folder: Path) -> None:
-    student.save(folder)
-    if common.rank() == 0:
-        tensors = {"prompt": soft_prompt.detach().cpu()}
-        version = {"format_version": str(common.FORMAT_VERSION)}
-        save_file(tensors, folder / "teacher_prompt.safetensors", version)
-
-
-def main(args: Args) -> None:
-    with common.Run("promptkd", args) as run:
-        student = common.Model(args.student, args)
-        teacher = common.Model(args.teacher, args, trained=False, prefix_length=args.prompt_length)
-        common.pair_models(teacher, student)
-        encode = common.Encoder(student, args, needs_answer=False, needs_prompt=True)
-        data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
-        if args.exposure_bias and not (data.tests or data.dev):
-            raise common.Mistake("--exposure-bias needs rows to measure it on; give --test")
-        if args.check:
-            common.estimate_memory(data, student, teacher, samples=True)
-        run.begin(data, student, teacher)
-        if data.train:
-            common.show_example(data.train[0].with_answer([]), student.tokenizer)
-
-        load(teacher, args)
-        load(student, args)
-        soft_prompt = initial_prompt(teacher, args)
-        weights = student.weights | {"soft_prompt": soft_prompt}
-        optimizers = [adamw([soft_prompt], args), adamw(student.weights.values(), args)]
-        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        save = partial(_save, student, soft_prompt)
-        if data.dev and run.needs_baselines and not args.no_baselines:
-            _score_baselines(run, student, teacher, data.dev, args)
-
-        for step in run.steps(len(data.train), weights, optimizers, scaler):
-            examples = data.train.step_share(step, args)
-            metrics, answers = train_step(
-                student, teacher, soft_prompt, optimizers, scaler, examples, step, run.total_steps, args
-            )
-            run.log(step, metrics)
-            if step == 1 and "base_kl" in metrics:
-                _warn_of_a_bad_start(metrics["base_kl"])
-            run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, teacher, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, save)
-            run.checkpoint(step)
-        run.save_final(save)
-
-        final_splits = data.tests
-        if data.dev and args.exposure_bias and not data.tests:
-            final_splits = {"dev": data.dev}
-        if final_splits and run.best:
-            load(student, args, run.best)
-        for name, split in final_splits.items():
-            scores, predictions = evaluate(student, teacher, split, args)
-            if args.exposure_bias:
-                scores |= exposure_bias(student, teacher, split, args)
-            run.report_test(name, scores, predictions)
-        run.finish()
+def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
+    """Read a model's weights, or only to evaluate them those saved in `folder`, and spread them over the ranks."""
+    net = model.read(folder, for_fsdp=args.parallel == "fsdp")
+    if args.parallel == "fsdp":  # Each rank keeps a shard of every layer, and gathers the layer for a pass through it.
+        mesh = init_device_mesh(common.device().type, (common.world_size(),))
+        precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=torch.cuda.is_available()) if args.cpu_offload else OffloadPolicy()
+        for block in common.receive_blocks(net):
+            reshard = block is not net  # The root holds the head, which `chunked` needs after the forward pass.
+            fully_shard(block, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=reshard)
+        model.use(net)
+    elif model.trained and not folder and common.world_size() > 1:  # Each rank keeps a copy.
+        model.use(DistributedDataParallel(net, gradient_as_bucket_view=True))
+    else:
+        model.use(net)
 
 
 if __name__ == "__main__":

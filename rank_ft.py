@@ -13,61 +13,57 @@ Shapes: P pairs, V vocabulary.
 import hashlib
 import json
 import math
-import zlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, dataclass
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
-if TYPE_CHECKING or (not __package__ and find_spec("common")):
-    import common  # the file beside this one
-elif __package__ and find_spec(".common", __package__):
-    from . import common
-else:
-    from plainkd import common  # the installed package, so that a fork is one file
+try:  # the common.py beside this file, or else the installed one, so that a fork is one file
+    from common import plainkd_common as common
+except ImportError:
+    from plainkd import common  # type: ignore[no-redef]
 
-Schedule = Literal["constant", "linear", "cosine", "noam"]
 
 TEMPLATE = "Query: {query}\nDocument: {document}\nDoes the document answer the query?"
 
 
 @dataclass(kw_only=True)
-class Args(common.Args):
+class Args(common.OptimizerArgs):
     model: str = common.flag(MISSING, "Hub name or folder of an encoder-decoder")
     template: str = common.flag("auto", f"a format string with {{query}} and {{document}}; auto is {TEMPLATE!r}")
     batch_size: int = common.flag(16, "pairs per optimizer step, over all ranks", low=1)
-    micro_batch_size: int = common.flag(8, "pairs (to score: documents) per forward pass on a rank", low=1, free=True)
+    micro_batch_size: int = common.flag(
+        8, "pairs (in evaluation, documents) per forward pass on a rank", low=1, free=True
+    )
     relevant_token: str = common.flag("yes", "the word, a single token, whose logit is the score")
     rank_temperature: float = common.flag(1.0, "τ, which divides the difference of a pair's scores", low=1e-6)
     best_metric: Literal["ndcg@10", "mrr", "map", "pair_accuracy", "loss"] = common.flag(
-        "ndcg@10", "the dev score that picks best/"
+        "ndcg@10", "the dev metric that picks best/"
     )
-    # The optimizer
-    lr: float = common.flag(1e-4, "peak learning rate; the parameter-efficient modes want 1e-3 or more")
-    schedule: Schedule = common.flag("constant", "the rate's shape after warm-up")
-    warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
-    weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
-    betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
-    clip: float = common.flag(1.0, "largest gradient norm; 0 is no limit")
+    schedule: common.Schedule = "constant"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.target != "auto" or self.labels:
             raise common.Mistake("ranking has no --target or --labels; to name the label's field, use --columns")
         if self.micro_batch_tokens:
-            raise common.Mistake("ranking cuts a step by pairs: give --micro-batch-size, not --micro-batch-tokens")
+            raise common.Mistake("ranking divides a step by pairs: give --micro-batch-size, not --micro-batch-tokens")
         if self.template != "auto" and self.template.lower().count("{document}") != 1:
             raise common.Mistake(f"--template {self.template!r} must hold {{document}} once, like {TEMPLATE!r}")
 
 
-# --- The method's maths ---
+# --- The objective ---
 
 
 def pair_loss(better: Tensor, worse: Tensor, temperature: float) -> Tensor:
@@ -83,38 +79,88 @@ def relevance(model: common.Model, examples: Sequence[common.Example], dropout: 
     return logits.gather(1, batch.labels[:, None])[:, 0]
 
 
-def _gain(labels: Sequence[float]) -> float:
-    """The discounted gain of the first ten documents."""
-    total = 0.0
-    for place, label in enumerate(labels[:10], 1):
-        total += max(label, 0) / math.log2(place + 1)
-    return total
+# --- A step ---
 
 
-def query_scores(labels: Sequence[float], scores: Sequence[float], unranked: Sequence[float] = ()) -> common.Scores:
-    """trec_eval's recip_rank, map and ndcg_cut_10 for one query, times 100.
+def train_step(
+    model: common.Model,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    pairs: Sequence[tuple[common.Example, common.Example]],
+    lr: float,
+    args: Args,
+) -> common.Scores:
+    count = sum(common.gather(len(pairs)))
+    ordered = sorted(pairs, key=_longer_input)  # for less padding
+    parts = common.split_in_step(ordered, args.micro_batch_size)
 
-    Among equal scores the worse document comes first, so a tie earns nothing, whatever the order of the file.
-    To score a retriever's run as trec_eval would, give the labels of the judged documents it missed as `unranked`.
-    This script gives none, and so counts only the documents in the file.
-    """
-    falling = [math.inf if math.isnan(score) else -score for score in scores]  # NaN would keep the file's order.
-    ranked = [label for _, label in sorted(zip(falling, labels, strict=True))]
-    judged = sorted([*labels, *unranked], reverse=True)
-    hits = [place for place, label in enumerate(ranked, 1) if label > 0]
+    sums = common.Sums()
+    for part in model.accumulate(parts):
+        examples = [example for pair in part for example in pair]
+        scores = relevance(model, examples, dropout=True)
+        better, worse = scores.view(-1, 2).T
+        loss = pair_loss(better, worse, args.rank_temperature).sum() / count
+        # Here DDP or FSDP averages the gradients over the ranks. We want their sum.
+        scaler.scale(loss * common.world_size()).backward()
+        sums.add(loss=loss)
+    grad_norm = update(optimizer, scaler, lr, args)
 
-    if not hits:
-        return {"mrr": 0.0, "map": 0.0, "ndcg@10": 0.0}
-    precisions = [found / place for found, place in enumerate(hits, 1)]
-    relevant = sum(label > 0 for label in judged)
     return {
-        "mrr": 100 / hits[0],
-        "map": 100 * sum(precisions) / relevant,
-        "ndcg@10": 100 * _gain(ranked) / _gain(judged),
+        "loss": common.sum_over_ranks(sums)["loss"],
+        "lr": lr,
+        "grad_norm": grad_norm,
+        "tokens": 2 * count,
     }
 
 
+def _longer_input(pair: tuple[common.Example, common.Example]) -> int:
+    return max(len(example.prompt) for example in pair)
+
+
+# --- The run ---
+
+
+def main(args: Args) -> None:
+    with common.Run("rank_ft", args) as run:
+        model = common.Model(args.model, args, seq2seq=True)
+        encode = CandidateEncoder(model, args)
+        data = common.load_data(args, encode, run.scratch, sample="ranking.jsonl")
+        for split in filter(None, [data.dev, *data.tests.values()]):
+            judgments(split)
+        pairs = Pairs(data.train)
+        if data.train and not pairs:
+            raise common.Mistake("--train has no pair to learn from: no query has two documents with different labels")
+        common.estimate_memory(data, model, pairs=True)
+        run.begin(data, model, rows=len(pairs))
+        if data.train:
+            common.say(f"{len(pairs):,} pairs an epoch.")
+            common.show_example(data.train[0], model.tokenizer)
+
+        load(model, args)
+        optimizer = adamw(model.weights.values(), args)
+        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
+
+        for step in run.steps(len(pairs), model.weights, [optimizer], scaler):
+            share = pairs.step_share(step, args)
+            lr = learning_rate(args.lr, step, run.total_steps, args)
+            metrics = train_step(model, optimizer, scaler, share, lr, args)
+            run.log(step, metrics)
+            if data.dev and run.eval_due(step):
+                scores, predictions = evaluate(model, data.dev, args)
+                run.report_dev(step, scores, predictions, args.best_metric, model.save)
+            run.checkpoint(step)
+        run.save_final(model.save)
+
+        if data.tests and run.best:
+            load(model, args, run.best)
+        for name, split in data.tests.items():
+            scores, predictions = evaluate(model, split, args)
+            run.report_test(name, scores, predictions)
+        run.finish()
+
+
 # --- Rows and pairs ---
+
 
 _FIELDS = ("query_id", "document_id", "query", "document", "label", "pos", "neg")
 
@@ -152,9 +198,13 @@ def _candidates(row: common.Row) -> list[tuple[str, float | None]]:
     found: list[tuple[str, float | None]] = []
     for name, label in (("pos", 1.0), ("neg", 0.0)):
         texts = row.get(name) or []
-        if not isinstance(texts, list):
-            texts = [texts]
-        found += [(common.as_text(text), label) for text in texts]
+        if isinstance(texts, str) and re.match(r'\[\s*["\]]', texts):  # A table's cell holds a list as JSON.
+            with suppress(ValueError):
+                texts = json.loads(texts)
+        found += [(common.as_text(text), label) for text in (texts if isinstance(texts, list) else [texts])]
+    found = list(dict.fromkeys(found))
+    if len(dict(found)) < len(found):
+        raise common.Mistake("a document stands in both `pos` and `neg`; remove one")
     return found
 
 
@@ -175,9 +225,6 @@ class CandidateEncoder:
             notes["dropped for having no document"] += 1
         names = [name for name in ("query_id", "document_id", "query") if name in row]
         query: common.Row = {name: common.as_text(row[name]) for name in names}
-        list_id = {}
-        if _is_list(row):
-            list_id["list_id"] = zlib.crc32(json.dumps(candidates).encode())
         columns = {name: value for name, value in row.items() if name not in _FIELDS}
 
         examples = []
@@ -188,37 +235,63 @@ class CandidateEncoder:
             ids, whole = self._fit(row, document)
             if not whole:
                 notes["with the document shortened"] += 1
-            fields = query | {"document": document, "label": label} | list_id
+            fields = query | {"document": document, "label": label, "is_listed": _is_list(row)}
             examples.append(common.Example(ids, [self._token], row=fields, columns=columns))
         return examples
 
     def _fit(self, row: common.Row, document: str) -> tuple[list[int], bool]:
-        """The input's ids. One that is too long loses the end of its document, never the query or the closing cue."""
+        """The input's ids. One that is too long loses the end of its document, never the query or the question."""
         template = TEMPLATE if self.args.template == "auto" else self.args.template
-        budget = self.args.max_prompt_length
+        limit = min(self.args.max_prompt_length, self.model.context)
 
         def encode(characters: int) -> list[int]:
             text = common.fill_template(template, row | {"document": document[:characters]})
             return self.model.tokenizer.encode(text)
 
         ids = encode(len(document))
-        if len(ids) <= budget:
+        if len(ids) <= limit:
             return ids, True
-        if len(encode(0)) >= budget:
-            raise common.Mistake(f"the query and the template alone fill --max-prompt-length {budget}; raise it")
+        if len(encode(0)) >= limit:
+            raise common.Mistake(
+                f"the query and the template alone fill the {limit} tokens of a prompt; see --max-prompt-length"
+            )
         fits, too_long = 0, len(document)
         while too_long - fits > 1:
             middle = (fits + too_long) // 2
-            if len(encode(middle)) <= budget:
+            if len(encode(middle)) <= limit:
                 fits = middle
             else:
                 too_long = middle
         return encode(fits), False
 
 
-def _query_of(fields: common.Row) -> str:
+def _query_of(candidate: common.Example) -> str:
     """Documents are compared within a query. A row of `pos` and `neg` is a group of its own, whatever others say."""
-    return json.dumps([fields.get("query_id"), fields["query"], fields.get("list_id")])
+    fields = candidate.row
+    return json.dumps([fields.get("query_id"), fields["query"], fields["is_listed"] and candidate.index])
+
+
+def _hash(*texts: str) -> bytes:
+    return hashlib.sha256(json.dumps(texts).encode()).digest()[:16]
+
+
+def judgments(candidates: common.Split) -> np.ndarray:
+    """Each candidate's query and label, in a few bytes and with no text. A query may have a document only once."""
+    judged = np.empty(len(candidates), dtype=[("query", "S16"), ("label", float)])
+    documents = np.empty(len(candidates), dtype="S16")
+    for i in range(len(candidates)):
+        candidate = candidates[i]
+        query, fields = _query_of(candidate), candidate.row
+        judged[i] = _hash(query), fields["label"] or 0
+        has_id = fields.get("document_id") and not fields["is_listed"]
+        documents[i] = _hash(query, fields["document_id" if has_id else "document"])
+    repeats = np.setdiff1d(np.arange(len(documents)), np.unique(documents, return_index=True)[1])
+    if len(repeats):
+        where = f"row {candidates[repeats[0]].index + 1:,}"
+        raise common.Mistake(
+            f"{where} repeats a document of its query, which trec_eval refuses too; keep one of the two"
+        )
+    return judged
 
 
 class Pairs:
@@ -226,11 +299,7 @@ class Pairs:
 
     def __init__(self, candidates: common.Split) -> None:
         self._candidates = candidates
-        judged = np.empty(len(candidates), dtype=[("query", "S16"), ("label", float)])  # a few bytes each, and no text
-        for i in range(len(candidates)):
-            row = candidates[i].row
-            query = hashlib.sha256(_query_of(row).encode())
-            judged[i] = query.digest(), row["label"]
+        judged = judgments(candidates)
         # Sorted by query and then label, the candidates worse than i are order[query_start[i] : label_start[i]].
         self._order = judged.argsort(kind="stable")
         ordered = judged[self._order]
@@ -253,15 +322,98 @@ class Pairs:
         return pairs
 
 
-# --- Training ---
+# --- Evaluation ---
 
 
-def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
-    if args.parallel == "fsdp":
-        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
-    else:
-        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
+@torch.no_grad()
+def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[common.Scores, list[common.Prediction]]:
+    predictions = []
+    for examples in split.shares(args.eval_batch_size):
+        examples.sort(key=lambda example: len(example.prompt))
+        for part in common.split_in_step(examples, args.micro_batch_size):
+            scores = relevance(model, part).tolist()
+            for example, score in zip(part, scores, strict=True):
+                predictions.append(
+                    common.Prediction(example.place, example.row | {"group": _query_of(example)}, {"score": score})
+                )
+    predictions = common.gather_predictions(predictions)
+    queries = defaultdict(list)
+    for _, shown, score in predictions:
+        del shown["is_listed"]
+        queries[shown.pop("group")].append(shown | score)
+    return ranking_scores(list(queries.values()), args.rank_temperature), predictions
+
+
+def ranking_scores(queries: Sequence[Sequence[common.Row]], temperature: float) -> common.Scores:
+    """Loss and accuracy over all pairs within a query, and the other metrics as means over the judged queries."""
+    by_pair = common.Sums()
+    by_query = common.Sums()
+    judged_queries = 0
+    for group in queries:
+        judged = [row for row in group if row["label"] is not None]
+        if not judged:
+            continue
+        # As in trec_eval, a document that nobody judged is irrelevant. It makes no pair, though.
+        labels = [row["label"] or 0 for row in group]
+        scores = [row["score"] for row in group]
+        by_query.add(**query_scores(labels, scores))
+        by_pair.add(**_pair_sums(judged, temperature))
+        judged_queries += 1
+
+    result: common.Scores = {"count": sum(map(len, queries)), "queries": len(queries)}
+    if by_pair.get("pairs"):
+        result["loss"] = by_pair["loss"] / by_pair["pairs"]
+        result["pair_accuracy"] = 100 * by_pair["right"] / by_pair["pairs"]
+    for name, total in by_query.items():
+        result[name] = total / judged_queries
+    return result
+
+
+def _pair_sums(judged: Sequence[common.Row], temperature: float) -> common.Sums:
+    """Over one query's pairs: their number, their loss, and how many are in the right order. A tie is wrong."""
+    labels = torch.tensor([row["label"] for row in judged], dtype=torch.float64)
+    scores = torch.tensor([row["score"] for row in judged], dtype=torch.float64)
+    sums = common.Sums()
+    for label, better in zip(labels, scores, strict=True):  # one at a time, since all pairs at once may not fit
+        worse = scores[labels < label]
+        loss = pair_loss(better, worse, temperature).sum()
+        right = (better > worse).sum()
+        sums.add(pairs=len(worse), loss=loss.item(), right=right.item())
+    return sums
+
+
+def query_scores(labels: Sequence[float], scores: Sequence[float], unranked: Sequence[float] = ()) -> common.Scores:
+    """trec_eval's recip_rank, map and ndcg_cut_10 for one query, times 100.
+
+    Among equal scores the worse document comes first, so a tie earns nothing, whatever the order of the file.
+    To score a retriever's run as trec_eval would, give the labels of the judged documents it missed as `unranked`.
+    This script gives none, and so counts only the documents in the file.
+    """
+    falling = [math.inf if math.isnan(score) else -score for score in scores]  # NaN would keep the file's order.
+    ranked = [label for _, label in sorted(zip(falling, labels, strict=True))]
+    judged = sorted([*labels, *unranked], reverse=True)
+    hits = [place for place, label in enumerate(ranked, 1) if label > 0]
+
+    if not hits:
+        return {"mrr": 0.0, "map": 0.0, "ndcg@10": 0.0}
+    precisions = [found / place for found, place in enumerate(hits, 1)]
+    relevant = sum(label > 0 for label in judged)
+    return {
+        "mrr": 100 / hits[0],
+        "map": 100 * sum(precisions) / relevant,
+        "ndcg@10": 100 * _gain(ranked) / _gain(judged),
+    }
+
+
+def _gain(labels: Sequence[float]) -> float:
+    """The discounted gain of the first ten documents."""
+    total = 0.0
+    for place, label in enumerate(labels[:10], 1):
+        total += max(label, 0) / math.log2(place + 1)
+    return total
+
+
+# --- The same in every script: the optimizer, and DDP or FSDP ---
 
 
 def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
@@ -276,7 +428,7 @@ def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
 
 
 def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
-    """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
+    """At a step, counted from 1. The first step after the warm-up has the peak."""
     warmup = int(args.warmup)
     if args.warmup < 1:
         warmup = round(args.warmup * total_steps)
@@ -309,154 +461,21 @@ def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: f
     return norm.item()
 
 
-def _longer_input(pair: tuple[common.Example, common.Example]) -> int:
-    return max(len(example.prompt) for example in pair)
-
-
-def train_step(
-    model: common.Model,
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.amp.GradScaler,
-    pairs: Sequence[tuple[common.Example, common.Example]],
-    lr: float,
-    args: Args,
-) -> common.Scores:
-    count = sum(common.gather(len(pairs)))
-    ordered = sorted(pairs, key=_longer_input)  # for less padding
-    parts = common.split_in_step(ordered, args.micro_batch_size)
-
-    sums = common.Sums()
-    for part in model.accumulate(parts):
-        examples = [example for pair in part for example in pair]
-        scores = relevance(model, examples, dropout=True)
-        better, worse = scores.view(-1, 2).T
-        loss = pair_loss(better, worse, args.rank_temperature).sum() / count
-        # Here DDP or FSDP averages the gradients over the ranks. We want their sum.
-        scaler.scale(loss * common.world_size()).backward()
-        sums.add(loss=loss)
-    grad_norm = update(optimizer, scaler, lr, args)
-
-    return {
-        "loss": common.sum_over_ranks(sums)["loss"],
-        "lr": lr,
-        "grad_norm": grad_norm,
-        "tokens": 2 * count,
-    }
-
-
-# --- Scoring ---
-
-
-def _tell_twins_apart(rows: Iterable[common.Row]) -> None:
-    """Give each repeat of a `pos` and `neg` row its own `list_id`. A repeat begins where the label rises again.
-
-    Numbering the rows as they are read would be simpler, but the ids are in the digest by which stored runs resume.
-    """
-    last_label: dict[str, float] = {}
-    repeats: Counter[str] = Counter()
-    for row in rows:
-        query = _query_of(row)
-        if row["label"] > last_label.get(query, math.inf):
-            repeats[query] += 1
-        last_label[query] = row["label"]
-        row["list_id"] += repeats[query] << 32  # above the bits of the checksum
-
-
-def _pair_sums(judged: Sequence[common.Row], temperature: float) -> common.Sums:
-    """Over one query's pairs: their number, their loss, and how many are in the right order. A tie is wrong."""
-    labels = torch.tensor([row["label"] for row in judged], dtype=torch.float64)
-    scores = torch.tensor([row["score"] for row in judged], dtype=torch.float64)
-    sums = common.Sums()
-    for label, better in zip(labels, scores, strict=True):  # one at a time, since all pairs at once may not fit
-        worse = scores[labels < label]
-        loss = pair_loss(better, worse, temperature).sum()
-        right = (better > worse).sum()
-        sums.add(pairs=len(worse), loss=loss.item(), right=right.item())
-    return sums
-
-
-def ranking_scores(rows: Sequence[common.Row], temperature: float) -> common.Scores:
-    """Loss and accuracy over all pairs within a query, and the other scores as means over the judged queries."""
-    queries = defaultdict(list)
-    for row in rows:
-        queries[_query_of(row)].append(row)
-    by_pair = common.Sums()
-    by_query = common.Sums()
-    judged_queries = 0
-    for group in queries.values():
-        judged = [row for row in group if row["label"] is not None]
-        if not judged:
-            continue
-        # As in trec_eval, a document that nobody judged is irrelevant. It makes no pair, though.
-        labels = [row["label"] or 0 for row in group]
-        scores = [row["score"] for row in group]
-        by_query.add(**query_scores(labels, scores))
-        by_pair.add(**_pair_sums(judged, temperature))
-        judged_queries += 1
-
-    result: common.Scores = {"count": len(rows), "queries": len(queries)}
-    if by_pair.get("pairs"):
-        result["loss"] = by_pair["loss"] / by_pair["pairs"]
-        result["pair_accuracy"] = 100 * by_pair["right"] / by_pair["pairs"]
-    for name, total in by_query.items():
-        result[name] = total / judged_queries
-    return result
-
-
-@torch.no_grad()
-def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[common.Scores, list[common.Prediction]]:
-    predictions = []
-    for examples in split.shares(args.eval_batch_size):
-        examples.sort(key=lambda example: len(example.prompt))
-        for part in common.split_in_step(examples, args.micro_batch_size):
-            scores = relevance(model, part).tolist()
-            for example, score in zip(part, scores, strict=True):
-                predictions.append(common.Prediction(example.place, example.row, {"score": score}))
-    predictions = common.gather_predictions(predictions)
-    _tell_twins_apart(found.shown for found in predictions if "list_id" in found.shown)
-    rows = [found.shown | found.scores for found in predictions]
-    return ranking_scores(rows, args.rank_temperature), predictions
-
-
-# --- The run ---
-
-
-def main(args: Args) -> None:
-    with common.Run("rank_ft", args) as run:
-        model = common.Model(args.model, args, seq2seq=True)
-        encode = CandidateEncoder(model, args)
-        data = common.load_data(args, encode, run.scratch, sample="ranking.jsonl")
-        pairs = Pairs(data.train)
-        if data.train and not pairs:
-            raise common.Mistake("--train has no pair to learn from: no query has two documents with different labels")
-        if args.check:
-            common.estimate_memory(data, model, pairs=True)
-        run.begin(data, model, rows=len(pairs))
-        if data.train:
-            common.say(f"{len(pairs):,} pairs an epoch.")
-            common.show_example(data.train[0], model.tokenizer)
-
-        load(model, args)
-        optimizer = adamw(model.weights.values(), args)
-        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-
-        for step in run.steps(len(pairs), model.weights, [optimizer], scaler):
-            share = pairs.step_share(step, args)
-            lr = learning_rate(args.lr, step, run.total_steps, args)
-            metrics = train_step(model, optimizer, scaler, share, lr, args)
-            run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(model, data.dev, args)
-                run.report_dev(step, scores, predictions, args.best_metric, model.save)
-            run.checkpoint(step)
-        run.save_final(model.save)
-
-        if data.tests and run.best:
-            load(model, args, run.best)
-        for name, split in data.tests.items():
-            scores, predictions = evaluate(model, split, args)
-            run.report_test(name, scores, predictions)
-        run.finish()
+def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
+    """Read a model's weights, or only to evaluate them those saved in `folder`, and spread them over the ranks."""
+    net = model.read(folder, for_fsdp=args.parallel == "fsdp")
+    if args.parallel == "fsdp":  # Each rank keeps a shard of every layer, and gathers the layer for a pass through it.
+        mesh = init_device_mesh(common.device().type, (common.world_size(),))
+        precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=torch.cuda.is_available()) if args.cpu_offload else OffloadPolicy()
+        for block in common.receive_blocks(net):
+            reshard = block is not net  # The root holds the head, which `chunked` needs after the forward pass.
+            fully_shard(block, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=reshard)
+        model.use(net)
+    elif model.trained and not folder and common.world_size() > 1:  # Each rank keeps a copy.
+        model.use(DistributedDataParallel(net, gradient_as_bucket_view=True))
+    else:
+        model.use(net)
 
 
 if __name__ == "__main__":

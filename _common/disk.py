@@ -1,17 +1,20 @@
-"""Files that are whole or absent, whenever the process is killed; and ways to know a file again."""
+"""Atomic writes, locks and checksums."""
 
+import fcntl
 import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .aliases import Row
+from .distributed import warn
 from .errors import Mistake
+from .types import Row
 
-FORMAT_VERSION = 2  # of run folders, checkpoints and saved models
+FORMAT_VERSION = 3  # of run folders, checkpoints and saved models
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -21,12 +24,27 @@ def write_json(path: Path, value: Any) -> None:
 def write_lines(path: Path, lines: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
-    with open(partial, "w", encoding="utf-8") as file:
+    with open(partial, "w", encoding="utf-8", errors="backslashreplace") as file:
         for line in lines:
             file.write(line + "\n")
         file.flush()
         os.fsync(file.fileno())
     os.replace(partial, path)
+
+
+def append_lines(path: Path, lines: Iterable[str]) -> None:
+    with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(line + "\n" for line in lines)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_lines(path: Path) -> Iterator[Row]:
+    """The records of a log of ours, which may not exist yet."""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        for line in file:
+            with suppress(ValueError):  # A kill may have cut the last line short.
+                yield json.loads(line)
 
 
 def read_json(path: Path) -> Any:
@@ -54,3 +72,17 @@ def checksum(path: Path) -> int:
 def sha256(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out of a folder. On a file system that has no locks, as Lustre may not, nothing does."""
+    with open(folder / ".lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Mistake(f"another process is still writing {folder}; wait for it, or choose another") from None
+        except OSError:
+            warn(f"the file system of {folder} has no locks, so nothing stops a second process from writing there")
+        os.register_at_fork(after_in_child=lock.close)  # Otherwise a worker that outlives a kill would hold it.
+        yield

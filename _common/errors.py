@@ -11,8 +11,9 @@ class Mistake(Exception):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch has no class for it."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
+    """torch has a class only for its own allocator on a GPU. The CPU, CUDA's driver and cuBLAS say it in words."""
+    words = ("allocate memory", "out of memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(word in str(error) for word in words)
 
 
 @contextmanager

@@ -1,20 +1,26 @@
-"""From a dataclass to a command line and its --help."""
+"""The flags that scripts share, and the way from a dataclass of flags to a command line."""
 
 import argparse
+import copy
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, field, fields
+from dataclasses import MISSING, dataclass, field, fields
+from datetime import date
 from types import UnionType
-from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NoReturn, Self, get_args, get_origin, get_type_hints
 
-from .aliases import Row, T
-from .errors import Mistake
+from .errors import Mistake, blame
+from .format_strings import template_fields
+from .types import Row, T
 
+UNLIMITED = 10**9  # tokens: the value of a maximum length that isn't given
 _LARGEST_WHOLE_NUMBER = 2**63 - 1  # that torch and numpy take
+_FIRST_RUN = ("model", "teacher", "student", "train", "dev", "test", "out", "epochs", "tune", "lr", "check")
 
 
 def flag(default: Any, help: str, low: float = 0, high: float = math.inf, free: bool = False) -> Any:
-    """A dataclass field that is a flag. Numbers lie in [low, high]. A free flag may change when a run resumes."""
+    """A dataclass field that is a flag. Numbers lie in [low, high]. With `free`, it may change on resume."""
     return field(default=default, metadata={"help": help, "low": low, "high": high, "free": free})
 
 
@@ -40,19 +46,20 @@ def parse_flags(kind: type[T], argv: Sequence[str] | None = None, description: s
     hints = get_type_hints(kind)
     declared = declared_flags(kind)
     for heading, names in _by_heading(kind).items():
-        group = parser.add_argument_group(heading)
+        group = parser.add_argument_group(heading, argument_default=argparse.SUPPRESS)
         for name in names:
             default = getattr(kind, name, MISSING)
-            text = _help(declared[name]["help"], default)
-            required = default is MISSING
-            group.add_argument(option(name), default=default, required=required, help=text, **_typed(hints[name]))
+            text = _help(declared[name]["help"], default).replace("FULL_LR", str(getattr(kind, "full_lr", "")))
+            group.add_argument(option(name), required=default is MISSING, help=text, **_typed(hints[name], default))
 
     values = vars(parser.parse_args(argv))
     for name, value in values.items():
         if isinstance(value, list):
             values[name] = tuple(value)
         _check_range(name, values[name], declared[name])
-    return kind(**values)
+    args = kind(**values)
+    vars(args)["given"] = set(values)
+    return args
 
 
 class _Parser(argparse.ArgumentParser):
@@ -61,9 +68,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _by_heading(kind: type) -> dict[str, list[str]]:
-    """Each flag under the `_heading` of the class that first declares it. The script's own come first."""
-    groups: dict[str, list[str]] = {"this script": []}
-    seen: set[str] = set()
+    """What a first run needs, the script's own flags, and the others by the `_heading` of the class that has them."""
+    first = [name for name in _FIRST_RUN if name in declared_flags(kind)]
+    groups: dict[str, list[str]] = {"a first run": first, "this script": []}
+    seen = set(first)
     for parent in reversed(kind.__mro__[:-1]):
         heading = vars(parent).get("_heading", "this script")
         names = [name for name in declared_flags(parent) if name not in seen]
@@ -72,7 +80,7 @@ def _by_heading(kind: type) -> dict[str, list[str]]:
     return groups
 
 
-def _typed(hint: Any) -> Row:
+def _typed(hint: Any, default: Any) -> Row:
     """How argparse is to read a field of this type."""
     options: Row = {}
     if type(None) in get_args(hint) or isinstance(hint, UnionType):
@@ -84,7 +92,7 @@ def _typed(hint: Any) -> Row:
     if get_origin(hint) is Literal:
         options["choices"] = get_args(hint)
     elif hint is bool:
-        options["action"] = "store_true"
+        options["action"] = argparse.BooleanOptionalAction if default is True else "store_true"
     else:
         options["type"] = hint
     return options
@@ -101,7 +109,9 @@ def _help(text: str, default: Any) -> str:
 def _as_typed(value: Any) -> str:
     if isinstance(value, tuple):
         return " ".join(map(str, value))
-    return "off" if value is False else str(value)
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return str(value)
 
 
 def _check_range(name: str, value: Any, about: Mapping[str, Any]) -> None:
@@ -116,3 +126,216 @@ def _check_range(name: str, value: Any, about: Mapping[str, Any]) -> None:
             continue
         limit = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise Mistake(f"{option(name)} is {number}, but must be {limit}")
+
+
+# --- The shared flags ---
+
+
+@dataclass(kw_only=True)
+class DataArgs:
+    _heading = "data"
+
+    # The three sources are free because the rows themselves are hashed: data may move, but not change.
+    train: tuple[str, ...] = flag((), "files, folders, globs or name[:config][:split] (default: a sample)", free=True)
+    dev: str = flag("", "evaluated during training, to pick best/ (default: rows held out of --train)", free=True)
+    test: tuple[str, ...] = flag((), "evaluated at the end, with best/. Without --train, nothing is trained", free=True)
+    train_limit: float | None = flag(None, "train on only the first N rows; under 1, a share (default: all)", low=1e-9)
+    eval_limit: float | None = flag(None, "the same for the dev rows and each --test (default: all)", low=1e-9)
+    template: str = flag("auto", "the prompt: auto, alpaca, chat, cot, or a format string over the row's fields")
+    target: str = flag("auto", "the answer: auto, or a format string over the row's fields")
+    labels: tuple[str, ...] = flag((), "words for a target that is a class index or a boolean, such as: no yes")
+    columns: tuple[str, ...] = flag((), "rename fields, each as NEW=OLD")
+    max_prompt_length: int = flag(UNLIMITED, "maximum length of a prompt, in tokens (default: the context)", low=1)
+    max_new_tokens: int = flag(  # Where it isn't given, `load_data` sets it to the sampling limit.
+        UNLIMITED,
+        "maximum length of an answer, in training and in sampling "
+        "(default: references stay whole, and the sampling limit follows from their lengths)",
+        low=1,
+    )
+    chat_variables: tuple[str, ...] = flag((), "for the chat template, each as NAME=VALUE: enable_thinking=false")
+    template_date: str = flag("", "YYYY-MM-DD, for chat templates that print one (default: the day the run began)")
+    paper_scoring: bool = flag(False, "judge answers by the papers' cruder rules, to compare with their figures")
+
+    def __post_init__(self) -> None:
+        self.given = {name for name, value in vars(self).items() if value != getattr(type(self), name, MISSING)}
+        self.upgraded: Row = {}  # `Run` fills it for a run that an earlier release began; see migrate.py
+        _check_format_string("--template", self.template, ("auto", "alpaca", "chat", "cot"))
+        _check_format_string("--target", self.target, ("auto",))
+        _check_pairs("--columns", self.columns, "NEW=OLD")
+        _check_pairs("--chat-variables", self.chat_variables, "NAME=VALUE")
+        for option, limit in (("--train-limit", self.train_limit), ("--eval-limit", self.eval_limit)):
+            if limit and limit > 1 and limit != int(limit):
+                raise Mistake(f"{option} is {limit}, but must be a whole number of rows, or a share under 1")
+        if self.template_date:
+            with blame("--template-date takes a day as YYYY-MM-DD", ValueError):
+                self.template_date = date.fromisoformat(self.template_date).isoformat()
+
+
+def _check_format_string(option: str, text: str, words: tuple[str, ...]) -> None:
+    if text in words:
+        return
+    with blame(f"{option} {text!r}", ValueError):
+        if not template_fields(text):
+            raise Mistake(f"give {', '.join(words)}, or a format string with a field, like '{{question}}'")
+
+
+def _check_pairs(option: str, pairs: tuple[str, ...], form: str) -> None:
+    for pair in pairs:
+        if not re.fullmatch(r"[^=]+=.+", pair):
+            raise Mistake(f"{option} {' '.join(pairs)}: write each as {form}")
+
+
+@dataclass(kw_only=True)
+class RunArgs:
+    _heading = "the run"
+
+    out: str = flag("", "the run's folder; the same command resumes it (default: runs/<script>-<hash>)", free=True)
+    epochs: int = flag(3, "passes over the training rows", low=1)
+    steps: int | None = flag(None, "optimizer steps, in place of --epochs; 0 only evaluates (default: by --epochs)")
+    batch_size: int = flag(16, "examples per optimizer step, over all ranks", low=1)
+    micro_batch_tokens: int | None = flag(
+        None,
+        "tokens per forward pass on one rank, for gradient accumulation; it never changes the result "
+        "(default: 2048 on a CPU, and on a GPU what fits, up to 16384)",
+        free=True,
+    )
+    micro_batch_size: int | None = flag(None, "examples per forward pass (default: by tokens)", low=1, free=True)
+    eval_batch_size: int = flag(32, "examples that one rank decodes at once in evaluation", low=1, free=True)
+    seed: int = flag(0, "of the rows' order, sampling, dropout and new weights", high=2**32 - 1)
+    no_shuffle: bool = flag(False, "train in the file's order")
+    eval_every: int | None = flag(None, "steps between dev evaluations; 0 is never (default: an epoch)")
+    save_every: int | None = flag(None, "steps between checkpoints; 0 is never (default: an epoch)", free=True)
+    save_minutes: float = flag(30.0, "the longest time between checkpoints, unless --save-every is 0", free=True)
+    keep: int = flag(2, "how many checkpoints to keep; 0 is all", free=True)
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = flag((), "send the metrics there as well", free=True)
+    check: bool = flag(False, "describe the rows and what the run would need, with no weights and no files", free=True)
+    gpus: int = flag(1, "for --check: how many GPUs the run would have", low=1, free=True)
+    gpu_memory: float = flag(80.0, "for --check: GiB on each of them", low=1e-3, free=True)
+
+    @property
+    def batches_by_tokens(self) -> bool:
+        return bool(self.micro_batch_tokens or not self.micro_batch_size)
+
+
+@dataclass(kw_only=True)
+class ModelArgs:
+    _heading = "models"
+
+    tokenizer: str = flag("", "Hub name or folder (default: the model's own)")
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "of the computation; auto is bf16 where native")
+    save_dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag(
+        "auto", "of best/ and final/; auto is bf16 for a model stored and trained in bf16, else fp32", free=True
+    )
+    dropout: float | None = flag(None, "overrides every dropout of the trained model (default: its own)", high=1)
+    parallel: Literal["ddp", "fsdp"] = flag("ddp", "fsdp shards the models and the optimizer", free=True)
+    cpu_offload: bool = flag(False, "with fsdp on GPUs, keep the shards in main memory", free=True)
+    activation_checkpointing: bool = flag(False, "recompute each layer in the backward pass, to save memory", free=True)
+    compile: bool = flag(False, "torch.compile each layer for training", free=True)
+    trust_remote_code: bool = flag(False, "run the code in a model's repository, and kernels from the Hub", free=True)
+
+
+Mode = Literal["full", "lora", "prompt", "prefix", "ia3", "adapter", "parallel-adapter", "compacter", "bitfit"]
+Place = Literal["q", "k", "v", "o", "gate", "up", "down"]
+_FIRST_PROMPT = "Here is a task. Read it with care, and then write a good answer."
+
+# Each mode's default learning rate, as a multiple of full fine-tuning's.
+_LR_FACTORS = {"full": 1, "parallel-adapter": 1, "adapter": 3, "bitfit": 3, "lora": 10, "ia3": 30, "compacter": 30}
+_LR_FACTORS |= {"prompt": 30, "prefix": 100}
+
+
+@dataclass(kw_only=True)
+class TuneArgs:
+    _heading = "parameter-efficient tuning"
+
+    tune: Mode = flag("full", "which weights are trained")
+    tune_size: int | None = flag(None, "rank, length or bottleneck (default: see docs/tuning.md)", low=1, high=1e6)
+    tune_alpha: float | None = flag(None, "lora: the update is scaled by alpha / rank (default: the rank)")
+    tune_targets: tuple[Place, ...] = flag(("q", "v"), "lora: the projections that get an update")
+    tune_dropout: float = flag(0.0, "lora: dropout on the update's input", high=1)
+    tune_init: str = flag(_FIRST_PROMPT, "prompt: the text whose embeddings it starts from, or random")
+    tune_decoder_size: int = flag(0, "prompt: length of a second one, in an encoder-decoder's decoder", high=1e6)
+    tune_bottleneck: int = flag(0, "prefix: hidden width of the network that makes it; 0 is a free table", high=1e6)
+    tune_factors: int = flag(2, "compacter: the number of Kronecker products in a weight", low=1, high=256)
+
+
+@dataclass(kw_only=True)
+class Args(TuneArgs, ModelArgs, RunArgs, DataArgs):
+    """The flags that every script has."""
+
+    def changed(self, **flags: Any) -> Self:
+        """A copy with other values for some flags. Unlike `dataclasses.replace`, it checks nothing again."""
+        other = copy.copy(self)
+        vars(other).update(flags)
+        return other
+
+
+Schedule = Literal["constant", "linear", "cosine", "noam"]
+Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"]
+
+
+@dataclass(kw_only=True)
+class OptimizerArgs(Args):
+    """Those, and the flags that a script's `adamw`, `learning_rate` and `update` read."""
+
+    _heading = "the optimizer"
+    full_lr = 1e-4  # the default learning rate under --tune full
+
+    lr: float = flag(None, "peak learning rate (default: FULL_LR, times a factor for the other --tune modes)")
+    schedule: Schedule = flag("cosine", "the learning rate's shape after warm-up")
+    warmup: float = flag(0.0, "steps of linear warm-up; under 1, a share of the run")
+    weight_decay: float = flag(0.01, "of AdamW; biases and gains get none")
+    betas: tuple[float, float] = flag((0.9, 0.999), "of AdamW", high=0.999999)
+    clip: float = flag(1.0, "largest gradient norm; 0 is no limit")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lr is None:
+            self.lr = round(self.full_lr * _LR_FACTORS[self.tune], 12)
+
+
+@dataclass(kw_only=True)
+class SamplingArgs(Args):
+    """Those, and the flags that a script's `pick`, `sample` and `evaluate` read."""
+
+    _heading = "sampling and evaluation"
+
+    temperature: float = flag(None, "of sampling; 0 is greedy (default: 1, but see --eval-temperature)")
+    top_k: int = flag(0, "sample among the k likeliest tokens; 0 is all")
+    top_p: float = flag(1.0, "sample among the likeliest tokens that make up this share", low=1e-6, high=1)
+    repetition_penalty: float = flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
+    eval_temperature: float = flag(
+        None, "in evaluation (default: 0, or --temperature if you give that, --top-k, --top-p or --eval-seeds)"
+    )
+    eval_seeds: tuple[int, ...] = flag((), "evaluate by sampling, as a mean over these seeds")
+    best_metric: Metric | None = flag(
+        None,
+        "the dev metric that picks best/; loss and divergence skip generating "
+        "(default: accuracy for values and --labels, loss for plain text, else rougeL)",
+    )
+    answer: Literal["text", "number", "choice", "python"] | None = flag(
+        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
+    )
+    program_seconds: float = flag(10.0, "time limit of each program under --answer python", low=0.01)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        asks_to_sample = self.temperature is not None or self.top_k or self.top_p < 1 or self.eval_seeds
+        if self.temperature is None:
+            self.temperature = 1.0
+        if self.eval_temperature is None:
+            self.eval_temperature = self.temperature if asks_to_sample else 0.0
+
+    @property
+    def generates_on_dev(self) -> bool:
+        return self.best_metric not in ("loss", "divergence")
+
+
+@dataclass(kw_only=True)
+class DistillationArgs(SamplingArgs, OptimizerArgs):
+    """Both groups, and the two models."""
+
+    _heading = "sampling and evaluation"
+
+    teacher: str = flag(MISSING, "Hub name or folder of the teacher, already fine-tuned")
+    student: str = flag(MISSING, "Hub name or folder of the student")
+    no_baselines: bool = flag(False, "don't evaluate the untrained student and the teacher on dev", free=True)

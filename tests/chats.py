@@ -12,8 +12,8 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import common
-from _common.data.examples import marked_text
-from _common.data.tokens import Tokens
+from _common.data.batch import marked_text
+from _common.data.tokenizer import Tokens
 
 CASES = Path(__file__).parent / "cases"
 

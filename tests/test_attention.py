@@ -16,7 +16,7 @@ from helpers import (
 from torch.testing import assert_close
 
 import common
-from _common.models.attention import PackedRows
+from _common.model.packed_attention import PackedRows
 
 EXAMPLES = examples_of(random_rows(5))
 

@@ -8,7 +8,7 @@ from helpers import dense_logits, examples_of, load, random_rows, reference
 from torch.testing import assert_close
 
 import common
-from _common.data.batches import length, token_batches
+from _common.data.batch import length, token_batches
 
 
 @pytest.mark.parametrize("padded", [False, True])

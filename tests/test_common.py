@@ -30,7 +30,7 @@ import common
 import kd
 import promptkd
 import sft
-from _common.models.network import Paths
+from _common.model.forward import Paths
 
 EXAMPLES = examples_of(random_rows(5))
 

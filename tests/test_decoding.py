@@ -14,8 +14,8 @@ import promptkd
 import rank_ft
 import seq2seq_ft
 import sft
-from _common.models.fast_paths import Decoding
-from _common.models.head import linear
+from _common.model.probes import Decoding
+from _common.model.chunked_logits import linear
 from examples.forks import context_kd, cross_tokenizer, distillm, minillm, stored_kd
 
 EXAMPLES = examples_of(random_rows(12))

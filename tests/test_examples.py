@@ -4,7 +4,7 @@ import pytest
 from chats import tokenizer, word_start_tokenizer
 
 import common
-from _common.data.examples import marked_text, remove_middle
+from _common.data.batch import marked_text, remove_middle
 
 
 def test_masks_come_from_lengths_not_from_ids():

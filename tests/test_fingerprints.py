@@ -9,7 +9,7 @@ import torch
 from helpers import disturbed, reference
 
 import common
-from _common.models.fingerprints import fingerprint
+from _common.model.save import fingerprint
 
 
 def save_whole(model, folder):

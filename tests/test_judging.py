@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import common
-from _common.data.judging import judge, judge_all, parse_number, same_value
+from _common.evaluation.final_answers import judge, judge_all, parse_number, same_value
 
 MARKER = "\nTherefore, the answer is: "
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 from helpers import ROOT
 
-from _common.data.programs import run_program
+from _common.evaluation.final_answers import run_program
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ if os.fork():
     print(os.getpgid(0), file=pipe, flush=True)
 time.sleep(600)
 """
-    code = f"from _common.data.programs import run_program; run_program({program!r}, 600)"
+    code = f"from _common.evaluation.final_answers import run_program; run_program({program!r}, 600)"
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, env=environment) as parent:
         with open(tmp_path / "pipe") as pipe:

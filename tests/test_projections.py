@@ -6,7 +6,7 @@ from helpers import disturbed, load, reference
 from torch.testing import assert_close
 
 import common
-from _common.models.projections import Projections, matrix_of
+from _common.tuning.projections import Projections, matrix_of
 
 IDS = torch.tensor([[5, 9, 4, 7]])
 

@@ -10,8 +10,8 @@ from helpers import dense_kl, dense_logits, metrics, reference, run
 
 import common
 import kd
-from _common.data.examples import marked_text
-from _common.data.retelling import Reteller
+from _common.data.batch import marked_text
+from _common.data.teacher_prompt import Reteller
 
 
 def retold(student, teacher, row):

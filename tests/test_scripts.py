@@ -242,7 +242,7 @@ def test_finite_weights_with_infinite_logits_are_not_saved(job, tiny, tmp_path, 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_check_reads_no_weights_and_writes_nothing(job, tmp_path, monkeypatch, capsys, script):
-    monkeypatch.setattr("_common.models.pretrained.read", lambda *_: pytest.fail("the weights were read"))
+    monkeypatch.setattr("_common.model.load.read", lambda *_: pytest.fail("the weights were read"))
     with pytest.raises(SystemExit, match="0"):
         run(importlib.import_module(script), tmp_path / "run", check=True, **job(script))
     said = capsys.readouterr().out

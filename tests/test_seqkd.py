@@ -6,7 +6,7 @@ from helpers import read_lines, write_rows
 
 import common
 from _common.data import seqkd
-from _common.data.examples import marked_text
+from _common.data.batch import marked_text
 from _common.data.seqkd import answered_by
 
 

@@ -3,7 +3,7 @@
 import pytest
 from bench import sweep
 
-from _common.models.updates import LoRA
+from _common.tuning.lora import LoRA
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import common
 import promptkd
 import sft
-from _common.models.bottlenecks import KroneckerLinear
+from _common.tuning.modes import KroneckerLinear
 
 MODES = ["lora", "prompt", "prefix", "ia3", "adapter", "parallel-adapter", "compacter", "bitfit"]
 FAMILIES = ["gpt2", "gpt_neox", "llama", "opt", "flan", "bart"]

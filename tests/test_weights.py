@@ -26,7 +26,7 @@ from torch.testing import assert_close
 
 import common
 import sft
-from _common.args import Mode
+from _common.flags import Mode
 from _common.models import weights
 
 EXAMPLES = examples_of(random_rows(5))
@@ -125,7 +125,7 @@ def test_experts_that_are_modules_stay_trained_though_idle_and_need_one_process(
     model = load(folder, **flags)
     assert len(model.weights) == 2 * len(model._net.tuning) > 64
 
-    monkeypatch.setattr("_common.models.readying.world_size", lambda: 2)
+    monkeypatch.setattr("_common.model.sharding.world_size", lambda: 2)
     for given in (flags, {}):
         with pytest.raises(common.Mistake, match="separate modules.* one process"):
             load(folder, **given)

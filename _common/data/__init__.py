@@ -1,1 +1,1 @@
-"""From files to batches of token ids, and from answers to scores. Nothing here knows of weights."""
+"""From files to batches of token ids. Nothing here knows of weights."""

@@ -1,27 +1,30 @@
 """From a row as people have it to a prompt in a standard form, and its answers. Each layout has a reader.
 
-A standard prompt is `prompt`; or `messages`, with any `tools`; or `instruction` and `input`, with any `system` and
-`history`; or for plain text, an empty `text`. It doesn't depend on the model.
+A standard prompt doesn't depend on the model. It is one of: `prompt`; `messages`, with any `tools`; `instruction` and
+`input`, with any `system`, `history` and `asks_for_value`; or for plain text, an empty `text`.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from ..aliases import Row
-from ..args import DataArgs
 from ..errors import Mistake
-from ..fields import as_text, fill_template, look_up, template_fields
-from .turns import instruction_as_turns, is_conversation, is_empty, is_learnt, read_turns, structured, tools_as_text
+from ..flags import DataArgs
+from ..format_strings import as_text, fill_template, look_up, template_fields
+from ..types import Row
+from .messages import instruction_as_turns, is_conversation, is_empty, is_learnt, read_turns, structured, tools_as_text
+from .prompt_formats import COT, alpaca_prompt
 
 ANSWER_FIELDS = {  # each layout's prompt field and its answer's names, in order of precedence
     "prompt": ("completion", "response", "output"),
     "instruction": ("output", "response"),
-    "question": ("answer_value", "answer"),
+    "question": ("answer_value", "answer", "solution"),
+    "problem": ("answer", "solution"),
     "source": ("target",),
 }
 GROUP_FIELDS = ("task_name", "category", "topic")
@@ -29,15 +32,18 @@ COT_MARKER = "\nTherefore, the answer is: "
 
 _ANY_ANSWER = (*dict.fromkeys(chain(*ANSWER_FIELDS.values())), "label")
 _KEPT_FIELDS = (*GROUP_FIELDS, "response_split")
-_MAY_MATTER = {
-    *("system", "system_prompt", "history", "tools", "functions", "documents", "chat_template_kwargs"),
-    *("instruction", "input", "context", "passage", "choices", "options", "image", "images", "audio", "video"),
-    *("reasoning", "reasoning_content", "thinking", "chosen", "rejected", "completion", "output", "weight", "loss"),
-    *("train", "mask", "loss_mask"),
+_ASKING_FIELDS = ("system", "history", "prompt", "instruction", "question", "problem", "input", "context")
+_REASONING_FIELDS = ("answer_cot", "solution", "rationale", "reasoning")
+_LONGEST_VALUE = 100  # characters
+_ENDS_IN_VALUE = re.compile(rf"####[^\n#]{{1,{_LONGEST_VALUE}}}\s*$")
+
+# Fields that hold a part of the task. A row that has one which isn't read is refused.
+_PARTS_OF_A_PROMPT = {
+    *("system", "system_prompt", "history", "tools", "functions", "documents", "instruction", "input", "context"),
+    *("passage", "choices", "options", "image", "images", "audio", "video"),
 }
-_MAY_MATTER_IN_A_TURN = {"image", "images", "audio", "video", "mask", "loss_mask", "reasoning_details"}
-_ALPACA = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
-_ENDS_IN_VALUE = re.compile(r"####[^\w\n]*\d[\d,.]*\s*$")
+_PARTS_OF_AN_ANSWER = {*_REASONING_FIELDS, "reasoning_content", "thinking", "chosen", "completion", "output"}
+_PARTS_OF_A_TURN = {"image", "images", "audio", "video", "mask", "loss_mask", "reasoning_details"}
 _NO_FLAGS = DataArgs()
 
 
@@ -49,17 +55,6 @@ class Reading:
     answers: list[str] = field(default_factory=list)
     reply: Row = field(default_factory=dict)  # a conversation's last turn, which may hold more than its text
     read: set[str] = field(default_factory=set)  # the names of the fields that went into these
-
-
-def alpaca_prompt(instruction: str, context: str, system: str = "", history: Sequence[Sequence[str]] = ()) -> str:
-    parts = [system] if system else []
-    parts.append(_ALPACA.format(", paired with an input that provides further context" if context else ""))
-    for asked, answered in history:
-        parts += [f"### Instruction:\n{asked}", f"### Response:\n{answered}"]
-    parts.append(f"### Instruction:\n{instruction}")
-    if context:
-        parts.append(f"### Input:\n{context}")
-    return "\n\n".join([*parts, "### Response:\n"])
 
 
 def label_word(answer: str, labels: Sequence[str]) -> str:
@@ -93,17 +88,55 @@ def read_row(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
         reading.standard["weights"] = float(as_text(row.get("weights")) or 1)
     except ValueError as error:
         raise Mistake(f"the field `weights` must be a number: {error}") from None
-    reading.read.update(_KEPT_FIELDS, ("weights", "unfinished", "formatted"))
+    if row.get("chat_template_kwargs"):
+        variables = structured(row["chat_template_kwargs"], "`chat_template_kwargs` is not JSON")
+        if not isinstance(variables, dict):
+            raise Mistake('`chat_template_kwargs` is an object, such as {"enable_thinking": false}')
+        reading.standard["chat_template_kwargs"] = variables
+    reading.read.update(("weights", "unfinished", "formatted", "response_split", "chat_template_kwargs"))
     return reading
 
 
 def unread_fields(reading: Reading, columns: Row, args: DataArgs) -> list[str]:
-    """Those of a row's other fields, and of its turns', that look as if the model should have met them."""
-    named = (*template_fields(args.template), *template_fields(args.target))
-    fields = [(name, columns[name]) for name in _MAY_MATTER.intersection(columns).difference(named)]
+    """Those of a row's other fields, and of its turns', that hold a part of the task. A format string settles that."""
+    names = set()
+    if not template_fields(args.template) and "formatted" not in columns:
+        names |= _PARTS_OF_A_PROMPT
+    if not template_fields(args.target):
+        names |= _PARTS_OF_AN_ANSWER
+        if "text" in reading.standard:
+            names |= {*_ANY_ANSWER, "labels", "summary", "highlights", "translation"}
+    fields = [(name, columns[name]) for name in names.intersection(columns).difference(template_fields(args.template))]
     for turn in [*reading.standard.get("messages", ()), reading.reply]:
-        fields += [(name, turn[name]) for name in _MAY_MATTER_IN_A_TURN.intersection(turn)]
-    return sorted({name for name, value in fields if str(value).strip() not in ("", "None", "[]", "{}")})
+        fields += [(name, turn[name]) for name in _PARTS_OF_A_TURN.intersection(turn)]
+    fields = [(name, value) for name, value in fields if _is_filled(value) and name not in template_fields(args.target)]
+    if fields and "text" not in reading.standard:  # Many files have the same text in two layouts.
+        texts = [*reading.standard.values(), *reading.answers]
+        texts += [turn["content"] for turn in reading.standard.get("messages", ())]
+        read = "\n".join(text for text in texts if isinstance(text, str))
+        fields = [(name, value) for name, value in fields if str(value).strip() not in read]
+    return sorted({name for name, _ in fields})
+
+
+def _is_filled(value: Any) -> bool:
+    """A table has all its columns in every row, so there an empty cell stands for a missing field."""
+    return value is not None and str(value).strip() not in ("", "[]", "{}")
+
+
+def prompt_text(row: Row, args: DataArgs) -> str:
+    """What makes two rows the same question, whatever the template, the tokenizer and the maximum lengths."""
+    if "query" in row and not row.keys().isdisjoint(("document", "pos", "neg")):
+        return str(row["query"]).strip()
+    names = sorted(set(template_fields(args.template))) or _ASKING_FIELDS
+    parts = [row.get(name) for name in names]
+    conversation = row.get("messages") or row.get("conversations") or row.get("prompt")
+    if is_conversation(conversation) and not template_fields(args.template):
+        with suppress(Mistake):  # Encoding the row will name it.
+            turns = read_turns(conversation)
+            asked = turns[:-1] if turns[-1]["role"] == "assistant" else turns
+            parts = [row.get("system"), *(turn["content"] for turn in asked)]
+    texts = [" ".join(str(part).split()) for part in parts if _is_filled(part)]
+    return " ".join(texts) or str(row.get("text") or row.get("source") or row).strip()
 
 
 def _read_layout(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
@@ -111,28 +144,37 @@ def _read_layout(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
         return _read_format_string(row, args, needs_answer)
     for name in ("messages", "conversations"):
         if row.get(name):
-            return _read_conversation(row, args, read_turns(row[name]), {name})
+            return _if_approved(_read_conversation(row, args, read_turns(row[name]), {name}), row, args)
 
     name = _prompt_field(row)
     if name == "text":
         return _read_text(row, args)
     if name == "prompt" and is_conversation(row["prompt"]):
-        return _read_conversational_prompt(row, args, needs_answer)
-    if name == "question" and ("answer_value" in row or _ENDS_IN_VALUE.search(str(row.get("answer")))):
-        return _read_chain_of_thought(row, args, needs_answer)
-    style = "instruction" if name in ("instruction", "question") else "plain"
+        return _if_approved(_read_conversational_prompt(row, args, needs_answer), row, args)
+    if name in ("question", "problem") and _has_value(row):
+        return _read_chain_of_thought(row, name, args, needs_answer)
+    style = "plain" if name in ("prompt", "source") else "instruction"
     reading = _read_question(row, name, style if args.template == "auto" else args.template)
     _read_answers(reading, row, ANSWER_FIELDS[name], args, needs_answer)
+    return _if_approved(reading, row, args) if name == "prompt" else reading
+
+
+def _if_approved(reading: Reading, row: Row, args: DataArgs) -> Reading:
+    """Preference data marks a bad answer with a `label` that is false. That is neither trained nor a reference."""
+    is_bad = any(str(row.get(name)).lower() == "false" for name in ("label", "kto_tag"))
+    if is_bad and not template_fields(args.target):
+        reading.answers, reading.reply = [], {}
+        for turn in reading.standard.get("messages", ()):
+            if turn["role"] == "assistant":
+                turn["loss"] = False
     return reading
 
 
 def _prompt_field(row: Row) -> str:
-    for name, answer_names in ANSWER_FIELDS.items():
-        if name in row and not row.keys().isdisjoint(answer_names):
-            return name
-    for name in ("text", *ANSWER_FIELDS):
-        if name in row:
-            return name
+    answered = [name for name, answers in ANSWER_FIELDS.items() if name in row and not row.keys().isdisjoint(answers)]
+    present = [name for name in (*answered, "text", *ANSWER_FIELDS) if name in row]
+    if present:
+        return next((name for name in present if _is_filled(row[name])), present[0])
     if row.keys() & {"messages", "conversations"}:
         raise Mistake("the conversation is empty; fill it in or remove the row")
     raise Mistake(
@@ -150,8 +192,9 @@ def _read_answers(reading: Reading, row: Row, names: Sequence[str], args: DataAr
     if not present:
         return
     if not template_fields(args.target):
-        answer = row[present[0]]
-        reading.read.add(present[0])
+        name = next((name for name in present if _is_filled(row[name])), present[0])
+        answer = row[name]
+        reading.read.add(name)
     elif re.fullmatch(r"\{[^{}]+\}", args.target):
         answer = look_up(args.target[1:-1], row)
     else:
@@ -185,8 +228,7 @@ def _read_question(row: Row, name: str, style: str) -> Reading:
     if style == "plain":
         return Reading({"prompt": question}, read={name})
     if style == "cot":
-        prompt = f"Question:\n{question.strip()}\nAnswer reasoning:\n"
-        return Reading({"prompt": prompt if question.strip() else ""}, read={name})
+        return Reading({"prompt": COT.format(question.strip()) if question.strip() else ""}, read={name})
 
     context_name = "input" if row.get("input") else "context"
     context = as_text(row.get(context_name)).strip()
@@ -197,13 +239,15 @@ def _read_question(row: Row, name: str, style: str) -> Reading:
         standard["system"] = system
     if history:
         standard["history"] = history
+    if row.get("asks_for_value") is True:
+        standard["asks_for_value"] = True
     if not (question + context).strip():
         standard = {"prompt": ""}
     elif style == "alpaca":
         standard = {"prompt": alpaca_prompt(question, context, system, history)}
     elif style == "chat":
         standard = {"messages": instruction_as_turns(standard)}
-    return Reading(standard, read={name, "input", context_name, "system", "history"})
+    return Reading(standard, read={name, "input", context_name, "system", "history", "asks_for_value"})
 
 
 def _history(given: Any) -> list[list[str]]:
@@ -217,18 +261,30 @@ def _history(given: Any) -> list[list[str]]:
     return [[as_text(asked), as_text(answered)] for asked, answered in pairs]
 
 
-def _read_chain_of_thought(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
-    """Reasoning is learnt, and the value at its end is judged."""
-    reading = _read_question(row, "question", "cot" if args.template == "auto" else args.template)
+def _has_value(row: Row) -> bool:
+    """Whether a question has a short final answer, besides the reasoning that leads to it."""
+    answer = str(row.get("answer") or "")
+    has_reasoning = any(_is_filled(row.get(name)) for name in _REASONING_FIELDS)
+    if "answer_value" in row or _ENDS_IN_VALUE.search(answer[-2 * _LONGEST_VALUE :]):
+        return True
+    return has_reasoning and _is_filled(row.get("answer")) and len(answer) <= _LONGEST_VALUE
+
+
+def _read_chain_of_thought(row: Row, name: str, args: DataArgs, needs_answer: bool) -> Reading:
+    """The reasoning is learnt, and the value at its end is judged."""
+    style = "instruction" if args.template == "auto" else args.template
+    reading = _read_question(row | {"asks_for_value": True}, name, style)
     if template_fields(args.target):
         _read_answers(reading, row, (), args, needs_answer)
         return reading
     name = "answer_value" if "answer_value" in row else "answer"
+    source = next((source for source in _REASONING_FIELDS if _is_filled(row.get(source))), "answer_cot")
     reasoning, _, value = as_text(row[name]).rpartition("####")
-    reasoning = (as_text(row.get("answer_cot")) or reasoning).strip()
+    reasoning = (as_text(row.get(source)) or reasoning).strip()
     reading.standard["value"] = value.strip()
-    reading.read.update((name, "answer_cot"))
+    reading.read.update((name, source))
     if "def solution(" in reasoning:  # A program's value comes from running it.
+        reading.standard["is_program"] = True
         reading.answers = [reasoning]
     elif reasoning:
         reading.answers = [reasoning + COT_MARKER + value.strip()]
@@ -250,6 +306,10 @@ def _read_conversation(row: Row, args: DataArgs, turns: list[Row], read: set[str
         if is_learnt(last) and not is_empty(last):
             reading.reply = last
             reading.answers = [last["content"]]
+    elif not template_fields(args.target):  # The prompts of reinforcement learning come with a gold answer.
+        _read_answers(reading, row, ("answer",), args, needs_answer=False)
+        if len(reading.answers) == 1 and re.fullmatch(r"[-+\d.,/ ]+", reading.answers[0]):
+            reading.standard["value"] = reading.answers[0].strip()
     if template_fields(args.target) and not row.keys().isdisjoint(template_fields(args.target)):
         reading.reply = {}
         _read_answers(reading, row, (), args, needs_answer=False)
@@ -266,5 +326,5 @@ def _read_conversational_prompt(row: Row, args: DataArgs, needs_answer: bool) ->
         if is_conversation(row.get(name)):
             return _read_conversation(row, args, turns + read_turns(row[name]), {"prompt", name})
     reading = _read_conversation(row, args, turns, {"prompt"})
-    _read_answers(reading, row, ANSWER_FIELDS["prompt"], args, needs_answer)
+    _read_answers(reading, row, ANSWER_FIELDS["prompt"], args, needs_answer and not reading.answers)
     return reading

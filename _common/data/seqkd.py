@@ -1,34 +1,31 @@
-"""The teacher's answers to the training prompts, which are written once and kept in the run's folder."""
+"""Sequence-level KD's rows: the teacher's answers to the training prompts, written once into the run's folder."""
 
 from __future__ import annotations
 
 import copy
 import json
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..aliases import Row
-from ..args import Args
-from ..disk import FORMAT_VERSION, read_stored, sha256, write_json
+from ..disk import FORMAT_VERSION, append_lines, read_stored, sha256, write_json
+from ..distributed import gather, on_rank_zero, rank, say
 from ..errors import Mistake
-from ..ranks import gather, on_rank_zero, rank, say, warn
-from .composing import turns_of
-from .encoding import Encoder
-from .examples import Example
+from ..flags import UNLIMITED, Args
+from ..types import Row
+from .batch import Example
+from .chat_template import END_THINK
+from .encode import UNREAD, Encoder, turns_of
+from .messages import without
 from .splits import Split, load_split
-from .template import END_THINK
-from .tokens import Tokens
-from .turns import without
+from .tokenizer import Tokens
 
 _WOULD_BE_READ = ("messages", "conversations", "prompt", "completion", "response", "output", "system", "tools")
 
-_warn_once = cache(warn)
 
 Write = Callable[[Any, Sequence[Example]], list[list[int]]]  # from a model and its prompts to an answer for each
 
@@ -44,16 +41,14 @@ def answered_by(
     else:
         say(f"The teacher answers {len(train):,} prompts, into {path}.")
         _write_answers(teacher, train, write, path, plain)
-    return load_split("train", [str(path)], _LastReply(Encoder(student, plain)), plain, scratch)
+    answered = load_split("train", [str(path)], _LastReply(Encoder(student, plain)), plain, scratch)
+    return replace(answered, limit=train.limit)
 
 
 def _without_row_flags(args: Args) -> Args:
     """The rows written here are in standard form, so the flags that shaped them must not apply a second time."""
-    plain = copy.copy(args)
+    plain = args.changed(target="auto", labels=(), columns=(), train_limit=None, max_new_tokens=UNLIMITED)
     plain.template = "chat" if args.template == "chat" else "auto"
-    plain.target = "auto"
-    plain.labels = plain.columns = ()
-    plain.train_limit = None
     return plain
 
 
@@ -66,6 +61,8 @@ class _LastReply:
 
     def __call__(self, row: Row, training: bool, notes: Counter[str]) -> list[Example]:
         examples = self.encode(row, training, notes)
+        for note in [note for note in notes if note.startswith(UNREAD)]:  # The fields were judged with their own rows.
+            del notes[note]
         return [replace(example, learned=[]) for example in examples if example.answer]
 
 
@@ -73,20 +70,19 @@ def _write_answers(teacher: Tokens, train: Split, write: Write, path: Path, args
     progress = path.with_name(f"{path.name}.partial")
     teacher = copy.copy(teacher)
     teacher.width = None  # type: ignore[attr-defined]  # It may need tokens that the student lacks, to end its turn.
-    encode = Encoder(teacher, args, needs_answer=False)
+    encode = Encoder(teacher, args.changed(max_prompt_length=UNLIMITED), needs_answer=False)
     done = on_rank_zero(partial(_count_whole_lines, progress))
     for examples in train.shares(args.eval_batch_size, start=done):
         prompts = [_prompt_for(encode, example) for example in examples]
         answers = write(teacher, prompts)
         lines = {}
         for example, prompt, answer in zip(examples, prompts, answers, strict=True):
-            row = _answered_row(example, prompt, answer, teacher, args)
-            lines[example.place] = json.dumps(row, ensure_ascii=False) + "\n"
+            row = _answered_row(example, prompt, answer, teacher)
+            lines[example.place] = json.dumps(row, ensure_ascii=False)
         for share in gather(lines):
             lines |= share
         if rank() == 0:
-            with open(progress, "a", encoding="utf-8") as file:
-                file.writelines(lines[place] for place in sorted(lines))
+            append_lines(progress, [lines[place] for place in sorted(lines)])
     on_rank_zero(partial(_publish, progress, path))
 
 
@@ -94,18 +90,15 @@ def _prompt_for(encode: Encoder, example: Example) -> Example:
     row = example.row
     if "messages" in row:  # An empty reply holds the answer's place, in case the turn before it is a reply too.
         row = row | {"messages": [*row["messages"], {"role": "assistant", "content": ""}]}
-    notes: Counter[str] = Counter()
-    (prompt,) = encode(row, False, notes)
-    if notes["with the prompt shortened"]:
-        _warn_once("as the teacher reads them, some prompts are over --max-prompt-length and lose their middle")
-    return replace(prompt, place=example.place)
+    (prompt,) = encode(row, False, Counter())
+    return replace(prompt, place=example.place, limit=example.limit)
 
 
-def _answered_row(example: Example, prompt: Example, answer: list[int], teacher: Tokens, args: Args) -> Row:
+def _answered_row(example: Example, prompt: Example, answer: list[int], teacher: Tokens) -> Row:
     unfinished = answer[-1] not in teacher.stop_ids
-    row = without(example.row, "value")
+    row = without(example.row, "value", "is_program")
     reply = {"role": "assistant", "content": teacher.decode(answer)}
-    if args.row_format != 1 and turns_of(row, teacher):
+    if turns_of(row, teacher):
         is_within_thought = unfinished and END_THINK not in teacher.tokenizer.decode(answer)
         if is_within_thought and prompt.text.endswith(teacher.template.opened_thought):
             reply["content"] = teacher.template.opened_thought + reply["content"]
@@ -135,14 +128,12 @@ def _count_whole_lines(path: Path) -> int:
 
 def _publish(progress: Path, path: Path) -> None:
     """The hash is written first, so that the file is never without it."""
-    with open(progress, "rb") as file:
-        os.fsync(file.fileno())
     write_json(path.with_suffix(".json"), {"format_version": FORMAT_VERSION, "sha256": sha256(progress)})
     progress.rename(path)
 
 
 def _check(path: Path, rows: int) -> None:
-    """A run of format 1, or one begun by a fork with its own copy of this, has no hash. There the lines are counted."""
+    """The file must have a line for each row, and the hash that was stored with it, if there is one."""
     record = path.with_suffix(".json")
     with open(path, "rb") as file:
         is_whole = sum(line.endswith(b"\n") for line in file) == rows
@@ -152,4 +143,4 @@ def _check(path: Path, rows: int) -> None:
             is_whole = read_stored(record)["sha256"] == sha256(path)
     if not is_whole:
         advice = "Restore it, or move it away to have the teacher answer again. To train on an edited copy, use sft.py"
-        raise Mistake(f"{path} has been cut or edited since the teacher wrote it. {advice}")
+        raise Mistake(f"{path} has been truncated or edited since the teacher wrote it. {advice}")

@@ -1,30 +1,36 @@
-"""The train, dev and test examples, and each rank's share of them."""
+"""The train, dev and test examples: which rows go into each, and each rank's share of them."""
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
+from itertools import compress, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
 
-from ..args import Args, DataArgs, RunArgs
-from ..errors import blame
-from ..ranks import gather, on_rank_zero, rank, say, world_size
-from .caching import examples_file, open_table
-from .describing import say_examples, say_lengths, say_overlap, say_summary
-from .encoding import Encode
-from .examples import Example
-from .files import name_tests
-from .tokenising import read_example, rows_within
-from .unused import check_row_flags
-from .workers import with_progress
+from ..distributed import on_rank_zero, rank, say, warn, with_progress, world_size
+from ..errors import Mistake, blame
+from ..flags import UNLIMITED, Args, DataArgs, RunArgs
+from ..format_strings import formatted_fields
+from ..migrate import held_out_before
+from .arrow_cache import NumberedRow, examples_file, model_of, read_example
+from .batch import Example
+from .encode import Encode
+from .files import all_files, fingerprint_files, name_tests, read_rows, renames
+from .layouts import prompt_text
+from .stats import refuse, say_lengths, say_summary
 
 _SAMPLES = Path(__file__).parents[2] / "examples"
+_HUB_SPLITS = {"train": "train", "dev": "validation", "test": "test"}
+_MOST_HELD_OUT = 100  # prompts of one file
 
 
 @dataclass
@@ -34,6 +40,8 @@ class Split:
     table: datasets.Dataset
     order: np.ndarray  # which of the table's rows belong to this split
     digest: str
+    limit: int = UNLIMITED  # the most tokens to sample for an answer
+    trained_on: bool = False  # The user has named its file for training too.
 
     def __len__(self) -> int:
         return len(self.order)
@@ -41,6 +49,7 @@ class Split:
     def __getitem__(self, index: int) -> Example:
         example = read_example(self.table, self.order[index])
         example.place = index
+        example.limit = min(example.limit, self.limit)
         return example
 
     def step_share(self, step: int, args: RunArgs) -> list[Example]:
@@ -52,7 +61,7 @@ class Split:
         """This rank's part of the split, at most `size` at a time. All ranks get as many lists, if need be empty."""
         stride = size * world_size()
         firsts = range(start, len(self), stride)
-        for first in with_progress(firsts, "answering", "batches", len(firsts)):
+        for first in with_progress(firsts, "answering"):
             end = min(first + stride, len(self))
             own = range(first + rank(), end, world_size())
             yield [self[index] for index in own]
@@ -73,81 +82,216 @@ def step_indices(size: int, step: int, args: RunArgs) -> list[tuple[int, int]]:
     return list(enumerate(chosen))[rank() :: world_size()]
 
 
-def load_split(name: str, sources: Sequence[str], encode: Encode, args: DataArgs, scratch: Path) -> Split:
-    """Tokenise rows once, on rank 0. `name` is train, dev or test; only training may drop rows."""
-    return _load_split(name, sources, encode, args, scratch, named=set())
-
-
-def _load_split(
-    name: str, sources: Sequence[str], encode: Encode, args: DataArgs, scratch: Path, named: set[str]
-) -> Split:
-    checking = getattr(args, "check", False)
-
-    def prepare() -> tuple[Path, str]:
-        if checking:  # First, since the budgets may leave no row at all.
-            say_lengths(name, sources, encode, args)
-        path, summary = examples_file(name, sources, encode, args, scratch)
-        say_summary(name, sources, summary, named)
-        return path, summary.digest
-
-    path, digest = on_rank_zero(prepare)
-    with blame("every node must see the same --out folder", FileNotFoundError):
-        table = open_table(path)
-    gather(None)  # Rank 0 must not remove the file before all have it open.
-    if checking:
-        say_examples(name, table, encode, count=3 if name == "train" else 1)
-    return Split(table, np.arange(len(table)), digest)
-
-
-def _hold_out(split: Split, limit: float | None) -> tuple[Split, Split | None]:
-    """Set aside a twentieth of the different prompts (or queries), at most 100, the same ones for every seed."""
-    keys = split.table.data.column("key").to_numpy()
-    different = np.unique(keys)
-    if len(different) < 10:
-        say("Too few rows to hold any out, so there will be no dev scores and no best/. Give --dev for them.")
-        return split, None
-    count = min(100, math.ceil(len(different) / 20))
-    held = np.isin(keys, different[:count])
-    say(f"No --dev: {held.sum():,} rows are held out of --train.")
-
-    dev_rows = split.order[held]
-    dev_rows = dev_rows[: rows_within(limit, len(dev_rows))]
-    train = replace(split, order=split.order[~held])
-    dev = replace(split, order=dev_rows)
-    return train, dev
-
-
 class Data(NamedTuple):
-    train: Split  # empty with --steps 0
+    train: Split  # empty in a run that only evaluates
     dev: Split | None
     tests: dict[str, Split]
 
 
-def load_data(args: Args, encode: Encode, scratch: Path, sample: str) -> Data:
-    """Every split that the flags name. `sample` is the bundled file that stands in for --train."""
-    sources = {"test": args.test}
-    if args.dev:
-        sources["validation"] = (args.dev,)
-    if args.steps != 0:
-        sources["train"] = args.train or (str(_SAMPLES / sample),)
-    on_rank_zero(partial(check_row_flags, args, sources))
+def load_split(name: str, sources: Sequence[str], encode: Encode, args: DataArgs, scratch: Path) -> Split:
+    """Tokenise rows once, on rank 0. `name` is train, dev or test; only training may drop rows."""
+    return _load(name, sources, encode, args, scratch)
 
-    load = partial(_load_split, encode=encode, args=args, scratch=scratch, named=set())
-    tests = {name: load("test", [file]) for name, file in name_tests(args).items()}
-    dev = None
-    scored = tests
-    if args.dev:
-        dev = load("dev", [args.dev])
-        scored = {"dev": dev} | tests
-    if args.steps == 0:
-        nothing = Split(datasets.Dataset.from_dict({}), np.arange(0), "")
-        return Data(nothing, None, scored)
 
-    if not args.train:
+def load_data(args: Args, encode: Encode, scratch: Path, sample: str = "instructions.jsonl") -> Data:
+    """Every split that the flags name. `sample` is the bundled file that stands in where they name none.
+
+    Unless --max-new-tokens is given, this sets it to the longest sampling limit of a split.
+    """
+    if (args.test or args.dev) and not args.train and not args.upgraded:
+        if args.steps:
+            raise Mistake(f"--steps {args.steps} needs --train. Without it, --dev and --test are only evaluated")
+        args.steps = 0
+    sources = () if args.steps == 0 else args.train or (str(_SAMPLES / sample),)
+    if sources and not args.train:
         say(f"No --train: using the bundled sample {sample}, which is model-written and only good for a trial.")
-    train = load("train", sources["train"])
-    if args.check:
-        say_overlap(train.table, {name: split.table for name, split in scored.items()})
-    if dev is None and args.eval_every != 0:
-        train, dev = _hold_out(train, args.eval_limit)
-    return Data(train, dev, tests)
+    on_rank_zero(partial(_check_row_flags, args, sources))
+
+    model = model_of(encode)
+    for variable in model.template.variables if model else ():
+        if model and variable not in str(model.tokenizer.chat_template):
+            warn(f"--chat-variables {variable} does nothing for {model.name}, whose chat template doesn't read it")
+
+    division = _Division(args, sources, encode, scratch)
+    tests = {name: division.evaluated("test", file) for name, file in name_tests(args).items()}
+    dev = division.evaluated("dev", args.dev) if args.dev else None
+    if not sources:
+        train = Split(datasets.Dataset.from_dict({}), np.arange(0), "")
+        dev, tests = None, {"dev": dev} | tests if dev else tests
+    else:
+        train = division.train()
+        if not args.dev and args.eval_every != 0:
+            train, dev = division.hold_out(train)
+        if model:
+            model.learns(train[0].row)
+
+    data = Data(train, dev or None, {name: split for name, split in tests.items() if split})
+    limits = [split.limit for split in (train, dev, *tests.values()) if split]
+    args.max_new_tokens = max(limits, default=1)
+    return data
+
+
+def _check_row_flags(args: Args, train: Sequence[str]) -> None:
+    """Refuse a flag that would otherwise do nothing, without a word."""
+    for option, template in (("--template", args.template), ("--target", args.target)):
+        for name in formatted_fields(template):
+            advice = f"Write {{{name}}} alone, and {{{{ or }}}} for a brace in the text"
+            refuse(f"{option} gives {{{name}}} a format, but fields go in as they are. {advice}", args)
+    if not args.columns or not train:  # The command that trained may be used again to evaluate rows without answers.
+        return
+    unseen = set(renames(args))
+    as_named = args.changed(columns=tuple(f"{old}={old}" for old in unseen))
+    for split, sources in (("train", train), ("validation", filter(None, [args.dev])), ("test", args.test)):
+        for _, row in read_rows(sources, as_named, split):
+            unseen -= row.keys()
+            if not unseen:
+                return
+    refuse(f"--columns: no row has the field {min(unseen)!r}", args)
+
+
+def _load(
+    name: str,
+    sources: Sequence[str],
+    encode: Encode,
+    args: DataArgs,
+    scratch: Path,
+    choose: Callable[[Counter[str]], np.ndarray] | None = None,
+    chosen_by: Any = (),
+    split: str = "",
+) -> Split:
+    """`choose` gives a mask over the rows of the sources, and `chosen_by` is all else that it depends on.
+
+    `split` is the one to read from a data set, if that isn't `name`. A choice of no evaluated rows is no mistake.
+    """
+    split = _HUB_SPLITS[split or name]
+    limit = args.train_limit if name == "train" else args.eval_limit
+
+    def all_rows(notes: Counter[str]) -> Iterable[NumberedRow]:
+        numbered = enumerate(read_rows(sources, args, split))
+        return compress(numbered, choose(notes)) if choose else numbered
+
+    def rows(notes: Counter[str]) -> Iterable[NumberedRow]:
+        if limit and limit < 1:
+            return islice(all_rows(notes), math.ceil(limit * sum(1 for _ in all_rows(Counter()))))
+        return islice(all_rows(notes), int(min(limit or UNLIMITED, UNLIMITED)))
+
+    def prepare() -> tuple[Path, str]:
+        files = all_files(sources, split)
+        content = fingerprint_files(files)
+        key = None if content is None or chosen_by is None else [content, chosen_by, split, args]
+        path, summary = examples_file(name, rows, key, encode, scratch)
+        if summary.kept or name == "train" or not choose:
+            say_summary(name, files, summary, model_of(encode), args)
+        return path, summary.digest
+
+    path, digest = on_rank_zero(prepare)
+    with blame("every node must see the same --out folder", FileNotFoundError):
+        table = datasets.Dataset.from_file(str(path))
+    loaded = Split(table, np.arange(len(table)), digest, _sampling_limit(table, args))
+    if getattr(args, "check", False) and loaded:
+        say_lengths(name, table, model_of(encode))
+        say(f"  A sampled answer may have up to {loaded.limit:,} tokens.")
+    return loaded
+
+
+def _sampling_limit(table: datasets.Dataset, args: DataArgs) -> int:
+    """Twice the length that 99% of the references keep within. It depends on no other split, and on no script."""
+    if args.max_new_tokens < UNLIMITED:
+        return args.max_new_tokens
+    lengths = table.data.column("answer_tokens").to_numpy()
+    if not lengths.any():
+        return 2048
+    return max(256, 2 * int(np.percentile(lengths[lengths > 0], 99, method="inverted_cdf")))
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), signed=True)
+
+
+class _Division:
+    """Which rows are trained on and which are evaluated. It reads the files, and never the tokens made of them."""
+
+    def __init__(self, args: Args, train: Sequence[str], encode: Encode, scratch: Path) -> None:
+        self._args = args
+        self._train = train
+        self._load = partial(_load, encode=encode, args=args, scratch=scratch)
+        self._train_files = all_files(train)
+        self._evaluated = [(file, "test") for file in all_files(args.test, "test")]
+        self._evaluated += [(file, "validation") for file in all_files(filter(None, [args.dev]), "validation")]
+
+    def _is_trained_on(self, file: str) -> bool:
+        """The very same file for both is taken as meant. One name of a data set stands for two of its splits."""
+        return Path(file).is_file() and os.path.realpath(file) in map(os.path.realpath, self._train_files)
+
+    def _hashes(self, file: str, split: str) -> np.ndarray:
+        """For each row, a hash of its prompt and a hash of all its values: [rows, 2]."""
+        rows = with_progress(read_rows([file], self._args, split), f"reading {Path(file).name}")
+        texts = ((prompt_text(row, self._args), sorted(filter(None, map(_text, row.values())))) for _, row in rows)
+        return np.fromiter(((_hash(prompt), _hash(" ".join(values))) for prompt, values in texts), (np.int64, 2))
+
+    @cached_property
+    def _train_hashes(self) -> list[np.ndarray]:
+        return [self._hashes(file, "train") for file in self._train_files]
+
+    @cached_property
+    def _train_prompts(self) -> np.ndarray:
+        return np.concatenate(self._train_hashes)[:, 0]
+
+    def _held_out(self, _: Counter[str]) -> np.ndarray:
+        """A twentieth of each file's different prompts: those whose first rows have the lowest hashes."""
+        held: list[int] = []
+        for hashes in self._train_hashes if not self._args.dev and self._args.eval_every != 0 else ():
+            prompts, firsts = np.unique(hashes[:, 0], return_index=True)
+            count = min(_MOST_HELD_OUT, math.ceil(len(prompts) / 20)) if len(prompts) >= 10 else 0
+            held += prompts[hashes[firsts, 1].argsort()[:count]].tolist()
+        return np.isin(self._train_prompts, held)
+
+    def _trainable(self, notes: Counter[str]) -> np.ndarray:
+        held = self._held_out(notes)
+        evaluated = [self._hashes(file, split) for file, split in self._evaluated if not self._is_trained_on(file)]
+        shared = np.isin(self._train_prompts, [prompt for hashes in evaluated for prompt in hashes[:, 0].tolist()])
+        notes["held out as dev rows"] += int(held.sum())
+        notes["left out since --dev or --test has the prompt"] += int((shared & ~held).sum())
+        return ~held & ~shared
+
+    def train(self) -> Split:
+        if self._args.upgraded or (not self._evaluated and self._args.eval_every == 0):
+            return self._load("train", self._train)
+        others = on_rank_zero(lambda: fingerprint_files(file for file, _ in self._evaluated))
+        same = [self._is_trained_on(file) for file, _ in self._evaluated]
+        chosen_by = others and [others, same, bool(self._args.dev)]
+        return self._load("train", self._train, choose=self._trainable, chosen_by=chosen_by)
+
+    def hold_out(self, train: Split) -> tuple[Split, Split]:
+        if self._args.upgraded:
+            examples = (train[index] for index in range(len(train)))
+            held, is_certain = on_rank_zero(lambda: held_out_before(examples, self._args.upgraded))
+            limit = self._args.eval_limit or UNLIMITED
+            count = math.ceil(limit * held.sum()) if limit < 1 else int(min(limit, UNLIMITED))
+            dev = replace(train, order=train.order[held & is_certain][:count])
+            train = replace(train, order=train.order[~held])
+        else:
+            dev = self._load("dev", self._train, choose=self._held_out, chosen_by="held out", split="train")
+        if not dev:
+            say("No rows can be held out, so there are no dev metrics, and --test is evaluated with final/.")
+        return train, dev
+
+    def evaluated(self, name: str, source: str) -> Split:
+        if any(map(self._is_trained_on, all_files([source], _HUB_SPLITS[name]))):
+            warn(f"--{name} {source} is also in --train, so its metrics are of rows that were trained on")
+            return replace(self._load(name, [source]), trained_on=True)
+        if not self._args.upgraded or not self._train:
+            return self._load(name, [source])
+
+        def unseen(notes: Counter[str]) -> np.ndarray:
+            """An earlier release trained on every prompt of --train, so the evaluation must do without them."""
+            hashes = [self._hashes(file, _HUB_SPLITS[name]) for file in all_files([source], _HUB_SPLITS[name])]
+            seen = np.isin(np.concatenate(hashes)[:, 0], self._train_prompts)
+            notes["left out since the run has trained on the prompt"] += int(seen.sum())
+            return ~seen
+
+        return self._load(name, [source], choose=unseen, chosen_by=None)
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else str(value).strip()

@@ -18,71 +18,41 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if TYPE_CHECKING or (not __package__ and find_spec("common")):
-    import common  # the file beside this one
-elif __package__ and find_spec(".common", __package__):
-    from . import common
-else:
-    from plainkd import common  # the installed package, so that a fork is one file
+try:  # the common.py beside this file, or else the installed one, so that a fork is one file
+    from common import plainkd_common as common
+except ImportError:
+    from plainkd import common  # type: ignore[no-redef]
 
-Schedule = Literal["constant", "linear", "cosine", "noam"]
 Loss = Literal["forward_kl", "reverse_kl", "jsd"]
-Answer = Literal["text", "number", "choice", "python"]
-Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "divergence"]
 
 
 @dataclass(kw_only=True)
-class Args(common.Args):
-    student: str = common.flag(MISSING, "Hub name or folder of the student")
+class Args(common.DistillationArgs):
     # The teacher
     teacher: str = common.flag("", "Hub name or folder (default: the student as it starts)")
     teacher_system: str = common.flag("", "a system prompt that only the teacher reads")
     teacher_template: str = common.flag(
         "{prompt}", "what the teacher is asked: a format string over the row's fields and {prompt}, the student's"
     )
-    max_teacher_prompt_length: int = common.flag(768, "token budget of the teacher's prompt", low=1)
+    max_teacher_prompt_length: int = common.flag(common.UNLIMITED, "in tokens (default: the teacher's context)", low=1)
     ema_rate: float = common.flag(0.0, "share of the way to the student that the teacher moves each step", high=0.5)
     # The loss
     loss: Loss = common.flag("forward_kl", "the divergence")
     kd_temperature: float = common.flag(1.0, "T, which divides both logits", low=1e-6)
     beta: float = common.flag(0.5, "jsd: the teacher's weight in the mixture; 0 is forward KL, 1 reverse", high=1)
     skip_tokens: int = common.flag(0, "how many of an answer's first tokens carry no loss")
-    # Scoring
-    answer: Answer | None = common.flag(
-        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
-    )
-    program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
-    best_metric: Metric = common.flag("rougeL", "the dev score that picks best/, or accuracy for values")
-    no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
-    # The optimizer
-    lr: float = common.flag(2e-5, "peak learning rate")
-    schedule: Schedule = common.flag("cosine", "the rate's shape after warm-up")
-    warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
-    weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
-    betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
-    clip: float = common.flag(1.0, "largest gradient norm; 0 is no limit")
-    # Sampling
-    temperature: float = common.flag(1.0, "of sampling; 0 is greedy")
-    top_k: int = common.flag(0, "sample among the k likeliest tokens; 0 is all")
-    top_p: float = common.flag(1.0, "sample among the likeliest tokens that make up this share", low=1e-6, high=1)
-    repetition_penalty: float = common.flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
-    eval_seeds: tuple[int, ...] = common.flag((), "scores are the mean over these sampling seeds (default: --seed)")
+    full_lr = 2e-5
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer not in (None, "text") and self.best_metric == "rougeL":
-            self.best_metric = "accuracy"  # ROUGE says nothing of a value.
         try:
             fields = common.template_fields(self.teacher_template)
         except ValueError as error:
@@ -152,6 +122,31 @@ def past_opening(batch: common.Batch, skip: int) -> Tensor:
 # --- The teacher, and what it reads ---
 
 
+class Teacher:
+    """A frozen model; or under LoRA the student itself, with adapters of the teacher's own."""
+
+    def __init__(self, model: common.Model, student: common.Model, args: Args) -> None:
+        self.model = model
+        self.weights: dict[str, Tensor] = {}  # those that may follow the student's
+        if model is student:  # A new LoRA changes nothing, so with these it is the model as it starts.
+            self.weights = {key: weight.detach().clone() for key, weight in student.weights.items()}
+        elif args.ema_rate:
+            self.weights = {key: model.weights[key] for key in student.weights}
+
+    @torch.no_grad()
+    def __call__(self, batch: common.Batch) -> common.Logits:
+        if not self.model.trained:
+            return self.model(batch)
+        with self.model.using_weights(self.weights):
+            return self.model(batch)
+
+    @torch.no_grad()
+    def follow(self, student: common.Model, rate: float) -> None:
+        """w ← (1 - rate) w + rate w_student"""
+        for key, weight in self.weights.items():
+            weight.lerp_(student.weights[key], rate)
+
+
 def _with_context(standard: common.Row, fields: common.Row, args: Args) -> common.Row:
     """The student's prompt, before any chat template, as the teacher gets it."""
 
@@ -203,21 +198,28 @@ class ContextEncoder(common.Encoder):
             notes["with no context for the teacher"] += len(examples)
             return examples
 
-        uncut = common.Encoder(self.teacher, common.DataArgs(max_prompt_length=10**9), needs_answer=False)
-        budget = self.args.max_teacher_prompt_length
+        whole = common.Encoder(self.teacher, common.DataArgs(), needs_answer=False)
+        cap = self.args.max_teacher_prompt_length
         for example in examples:  # A row with a prompt has one at most.
-            (told,) = uncut(_with_context(example.row, row, self.args), False, Counter())
+            losses: Counter[str] = Counter()
+            (told,) = whole(_with_context(example.row, row, self.args), False, losses)
+            fits_context = not losses["answer tokens lost to the context"]
             if self.args.teacher_system.strip() not in told.text:
                 raise common.Mistake("the chat template leaves --teacher-system out; put it in --teacher-template")
             if any(not common.as_text(row.get(name, "-")).strip() for name in teacher_only):
                 notes["with an empty field in the teacher's prompt"] += 1
-            if len(told.prompt) <= budget:
+            if fits_context and len(told.prompt) <= cap:
                 example.row = example.row | {"teacher_prompt": told.prompt}
-            elif training:  # Cutting it would remove the very context.
-                notes[f"dropped for a teacher's prompt over --max-teacher-prompt-length {budget}"] += 1
+                example.limit = self.teacher.room_after(told)  # The teacher must read all of the student's answer.
+            elif training and not fits_context and cap >= self.teacher.context:
+                raise common.Mistake(
+                    "the teacher's prompt is over its context. To drop such rows, give --max-teacher-prompt-length"
+                )
+            elif training:  # Truncating it would remove the very context.
+                notes["dropped for a teacher's prompt over --max-teacher-prompt-length"] += 1
                 return []
             else:
-                notes[f"with a teacher's prompt over --max-teacher-prompt-length {budget}"] += 1
+                notes["with a teacher's prompt that is too long"] += 1
         return examples
 
 
@@ -226,39 +228,160 @@ def as_told(example: common.Example) -> common.Example:
     return replace(example, prompt=example.row["teacher_prompt"], cue=[], learned=[])
 
 
-class Teacher:
-    """A frozen model; or under LoRA the student itself, with adapters of the teacher's own."""
-
-    def __init__(self, model: common.Model, student: common.Model, args: Args) -> None:
-        self.model = model
-        self.weights: dict[str, Tensor] = {}  # those that may follow the student's
-        if model is student:  # A new LoRA changes nothing, so with these it is the model as it starts.
-            self.weights = {key: weight.detach().clone() for key, weight in student.weights.items()}
-        elif args.ema_rate:
-            self.weights = {key: model.weights[key] for key in student.weights}
-
-    @torch.no_grad()
-    def __call__(self, batch: common.Batch) -> common.Logits:
-        if not self.model.trained:
-            return self.model(batch)
-        with self.model.using_weights(self.weights):
-            return self.model(batch)
-
-    @torch.no_grad()
-    def follow(self, student: common.Model, rate: float) -> None:
-        """w ← (1 - rate) w + rate w_student"""
-        for key, weight in self.weights.items():
-            weight.lerp_(student.weights[key], rate)
-
-
 def paired_batches(student: common.Model, examples: Sequence[common.Example]) -> list[tuple[common.Batch, ...]]:
-    """Each micro-batch as the teacher reads it and as the student does. They are cut by the teacher's longer rows."""
+    """Each micro-batch as the teacher reads it and as the student does. The teacher's longer rows decide them."""
     prompts = {example.place: example.prompt for example in examples}
     batches = student.micro_batches(list(map(as_told, examples)))
     return [(told, told.with_prompts(lambda example: prompts[example.place])) for told in batches]
 
 
-# --- Sampling ---
+# --- A step ---
+
+
+def train_step(
+    student: common.Model,
+    teacher: Teacher,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    examples: Sequence[common.Example],
+    step: int,
+    lr: float,
+    args: Args,
+    run: common.Run,
+) -> common.Scores:
+    answers = sample(student, examples, (args.seed, step), args)
+    run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
+    answered = list(map(common.Example.with_answer, examples, answers))
+    counted = sum(common.gather(sum(len(answer[args.skip_tokens :]) for answer in answers)))
+    tokens = max(1, counted)
+    # Gradients are averaged over the ranks, so dividing by this makes a loss the mean over all the step's tokens.
+    tokens_per_rank = tokens / common.world_size()
+
+    losses = partial(objective, args=args)
+    sums = common.Sums()
+    for told, batch in student.accumulate(paired_batches(student, answered)):
+        t = teacher(told)
+        s = student(batch, dropout=True)
+        loss = common.chunked(losses, s, t, past_opening(batch, args.skip_tokens))["loss"]
+        loss = loss + s.balancing_loss  # 0, unless the student is a mixture of experts
+        scaler.scale(loss / tokens_per_rank).backward()  # Here DDP or FSDP averages the gradients over the ranks.
+        sums.add(loss=loss)
+    grad_norm = update(optimizer, scaler, lr, args)
+    if args.ema_rate:
+        teacher.follow(student, args.ema_rate)
+
+    return {
+        "loss": common.sum_over_ranks(sums)["loss"] / tokens,
+        "lr": lr,
+        "grad_norm": grad_norm,
+        "tokens": counted,
+        "hit_limit": common.count_answers(answers, student)["hit_limit"],
+    }
+
+
+# --- The run ---
+
+
+def main(args: Args) -> None:
+    with common.Run("context_kd", args) as run:
+        student = common.Model(args.student, args, seq2seq=None)
+        exact = args.ema_rate > 0  # In 16 bits, an average's small steps would be rounded away.
+        frozen = common.Model(args.teacher or args.student, args, trained=False, seq2seq=None, fp32=exact)
+        models = [student]
+        if args.teacher or args.tune != "lora":  # Under LoRA, one copy of the weights serves both.
+            common.pair_models(frozen, student)
+            models.append(frozen)
+        encode = ContextEncoder(student, args, needs_answer=False, needs_prompt=True, teacher=frozen)
+        data = common.load_data(args, encode, run.scratch)
+        if data.train:
+            common.show_example(data.train[0].with_answer([]), student.tokenizer)
+            common.say(f"The teacher's:\n  {frozen.tokenizer.decode(as_told(data.train[0]).prompt)!r}")
+        common.estimate_memory(data, *models, samples=True)
+        run.begin(data, *models)
+
+        for model in models:
+            model.load()
+        if args.teacher and args.loss != "forward_kl":
+            common.check_can_stop(student, frozen, data.train)
+        teacher = Teacher(models[-1], student, args)
+        optimizer = adamw(student.weights.values(), args)
+        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
+        if data.dev and run.needs_baselines:
+            _evaluate_baselines(run, student, teacher, data.dev, args)
+
+        saved = student.weights | {f"teacher.{key}": weight for key, weight in teacher.weights.items()}
+        for step in run.steps(len(data.train), saved, [optimizer], scaler):
+            examples = data.train.step_share(step, args)
+            lr = learning_rate(args.lr, step, run.total_steps, args)
+            metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
+            run.log(step, metrics)
+            if data.dev and run.eval_due(step):
+                scores, predictions = evaluate(student, teacher, data.dev, args)
+                run.report_dev(step, scores, predictions, args.best_metric, student.save)
+            run.checkpoint(step)
+        run.save_final(student.save)
+
+        if data.tests and run.best:
+            student.load(run.best)
+        for name, split in data.tests.items():
+            scores, predictions = evaluate(student, None, split, args)
+            run.report_test(name, scores, predictions)
+        run.finish()
+
+
+# --- Evaluation ---
+
+
+def evaluate(
+    student: common.Model, teacher: Teacher | None, split: common.Split, args: Args
+) -> tuple[common.Scores, list[common.Prediction]]:
+    """Cross-entropy on the references, and the metrics of the student's answers. It reads no context."""
+
+    def sums(batch: common.Batch) -> dict[str, Tensor]:
+        return common.chunked(
+            lambda s, y: {"loss": F.cross_entropy(s, y, reduction="none")}, student(batch), batch.labels
+        )
+
+    scores, predictions = common.evaluate(student, split, sums, sample, args)
+    if teacher and args.best_metric == "divergence":
+        scores |= own_divergence(student, teacher, split, args)
+    return scores, predictions
+
+
+@torch.no_grad()
+def own_divergence(student: common.Model, teacher: Teacher, split: common.Split, args: Args) -> common.Scores:
+    """The loss on the student's own answers. On references it would mean nothing, if the teacher has read them."""
+    losses = partial(objective, args=args)
+    sums = common.Sums()
+    for examples in map(_with_teacher_prompt, split.shares(args.eval_batch_size)):
+        answers = sample(student, examples, (args.seed, 0), args)
+        answered = list(map(common.Example.with_answer, examples, answers))
+        for told, batch in paired_batches(student, answered):
+            t = teacher(told)
+            counted = past_opening(batch, args.skip_tokens)
+            sums.add(divergence=common.chunked(losses, student(batch), t, counted)["loss"], tokens=counted.sum())
+    return common.token_means(sums)
+
+
+def _evaluate_baselines(
+    run: common.Run, student: common.Model, teacher: Teacher, dev: common.Split, args: Args
+) -> None:
+    run.report_baseline("untrained", *evaluate(student, teacher, dev, args))
+    if args.parallel == "fsdp" and args.teacher:  # To decode, each rank needs the whole teacher.
+        return
+    predictions = []
+    for examples in map(_with_teacher_prompt, dev.shares(args.eval_batch_size)):
+        predictions += common.predict_all(teacher.model, list(map(as_told, examples)), sample, args)
+    predictions = common.gather_predictions(predictions)
+    if predictions:
+        run.report_baseline("teacher", common.mean_scores(predictions), predictions)
+
+
+def _with_teacher_prompt(examples: Sequence[common.Example]) -> list[common.Example]:
+    return [example for example in examples if "teacher_prompt" in example.row]
+
+
+# --- The same in every script: sampling and the optimizer ---
 
 
 def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
@@ -285,8 +408,8 @@ def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor
     return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
 
 
-def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
-    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end."""
+def sampling_loop(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
+    """From a uniform number for each row and step, [B, steps], to a token for each, or -1 past an answer's end."""
     answers = torch.full_like(uniform, -1, dtype=torch.long)
     rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
     running = torch.ones_like(rows, dtype=torch.bool)
@@ -307,30 +430,14 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
-    """An answer to each prompt, with its end token if it got there.
-
-    Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
-    """
-    limit = args.max_new_tokens
+    """An answer to each prompt, with its stop token if it got there. It doesn't depend on the other rows or ranks."""
+    uniform = common.uniform_numbers(examples, key, args.max_new_tokens)
     stop_ids = common.to_device(model.stop_ids)
-    answers = []
-    for prompts, decoder in model.decoders(examples, limit):  # all at once, if their cache fits in memory
-        draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
-        uniform = common.to_device(np.array(draws), torch.float64)
-        for tokens in _write_answers(decoder, uniform, stop_ids, args).tolist():
-            answers.append([token for token in tokens if token >= 0])
+    answers: list[list[int]] = []
+    for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
+        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
     return answers
-
-
-# --- Training ---
-
-
-def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
-    if args.parallel == "fsdp":
-        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
-    else:
-        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
 
 
 def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
@@ -345,7 +452,7 @@ def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
 
 
 def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
-    """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
+    """At a step, counted from 1. The first step after the warm-up has the peak."""
     warmup = int(args.warmup)
     if args.warmup < 1:
         warmup = round(args.warmup * total_steps)
@@ -376,180 +483,6 @@ def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: f
     scaler.update()
     optimizer.zero_grad()
     return norm.item()
-
-
-def train_step(
-    student: common.Model,
-    teacher: Teacher,
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.amp.GradScaler,
-    examples: Sequence[common.Example],
-    step: int,
-    lr: float,
-    args: Args,
-    run: common.Run,
-) -> common.Scores:
-    answers = sample(student, examples, (args.seed, step), args)
-    run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
-    answered = list(map(common.Example.with_answer, examples, answers))
-    counts = common.sum_over_ranks(
-        {
-            "rows": len(answers),
-            "tokens": sum(len(answer[args.skip_tokens :]) for answer in answers),
-            "unfinished": sum(answer[-1] not in student.stop_ids for answer in answers),
-        }
-    )
-    tokens = max(1, counts["tokens"])
-    # Gradients are averaged over the ranks, so dividing by this makes a loss the mean over all the step's tokens.
-    tokens_per_rank = tokens / common.world_size()
-
-    losses = partial(objective, args=args)
-    sums = common.Sums()
-    for told, batch in student.accumulate(paired_batches(student, answered)):
-        t = teacher(told)
-        s = student(batch, dropout=True)
-        loss = common.chunked(losses, s, t, past_opening(batch, args.skip_tokens))["loss"]
-        loss = loss + s.balancing_loss  # 0, unless the student is a mixture of experts
-        scaler.scale(loss / tokens_per_rank).backward()  # Here DDP or FSDP averages the gradients over the ranks.
-        sums.add(loss=loss)
-    grad_norm = update(optimizer, scaler, lr, args)
-    if args.ema_rate:
-        teacher.follow(student, args.ema_rate)
-
-    return {
-        "loss": common.sum_over_ranks(sums)["loss"] / tokens,
-        "lr": lr,
-        "grad_norm": grad_norm,
-        "tokens": int(counts["tokens"]),
-        "hit_limit": counts["unfinished"] / counts["rows"],
-    }
-
-
-# --- Scoring ---
-
-
-def predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
-    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
-    prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
-    predictions = []
-    for seed in args.eval_seeds or [args.seed]:
-        answers = sample(model, prompts, (seed, 0), args)
-        scored = map(partial(common.predict, model=model, seed=seed), prompts, answers)
-        predictions += common.judge_all(list(scored), prompts, args)
-    return predictions
-
-
-def _cross_entropy(s: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    return {"loss": F.cross_entropy(s, labels, reduction="none")}
-
-
-def _with_teacher_prompt(examples: Sequence[common.Example]) -> list[common.Example]:
-    return [example for example in examples if "teacher_prompt" in example.row]
-
-
-@torch.no_grad()
-def own_divergence(student: common.Model, teacher: Teacher, split: common.Split, args: Args) -> common.Scores:
-    """The loss on the student's own answers. On references it would mean nothing, if the teacher has read them."""
-    losses = partial(objective, args=args)
-    sums = common.Sums()
-    for examples in map(_with_teacher_prompt, split.shares(args.eval_batch_size)):
-        answers = sample(student, examples, (args.seed, 0), args)
-        answered = list(map(common.Example.with_answer, examples, answers))
-        for told, batch in paired_batches(student, answered):
-            t = teacher(told)
-            counted = past_opening(batch, args.skip_tokens)
-            sums.add(divergence=common.chunked(losses, student(batch), t, counted)["loss"], tokens=counted.sum())
-    return common.token_means(sums)
-
-
-@torch.no_grad()
-def evaluate(
-    student: common.Model, teacher: Teacher | None, split: common.Split, args: Args
-) -> tuple[common.Scores, list[common.Prediction]]:
-    """Cross-entropy on the references, and the scores of the student's answers. It reads no context."""
-    sums = common.Sums()
-    predictions = []
-    for examples in split.shares(args.eval_batch_size):
-        answered = [example for example in examples if example.answer or example.learned]
-        for batch in student.micro_batches(answered):
-            values = common.chunked(_cross_entropy, student(batch), batch.labels)
-            sums.add(**values, tokens=batch.answer_tokens)
-        predictions += predict(student, examples, args)
-    predictions = common.gather_predictions(predictions)
-    scores = common.token_means(sums) | common.mean_scores(predictions)
-    if teacher and args.best_metric == "divergence":
-        scores |= own_divergence(student, teacher, split, args)
-    return {"count": len(split)} | scores, predictions
-
-
-# --- The run ---
-
-
-def _teacher_model(args: Args) -> common.Model:
-    own = copy.copy(args)
-    own.max_prompt_length = args.max_teacher_prompt_length
-    name = args.teacher or args.student
-    try:  # In 16 bits, an average's small steps would be rounded away.
-        return common.Model(name, own, trained=False, seq2seq=None, fp32=args.ema_rate > 0)
-    except common.Mistake as mistake:
-        raise common.Mistake(str(mistake).replace("--max-prompt-length", "--max-teacher-prompt-length")) from None
-
-
-def _score_baselines(run: common.Run, student: common.Model, teacher: Teacher, dev: common.Split, args: Args) -> None:
-    run.report_baseline("untrained", evaluate(student, teacher, dev, args)[0])
-    if args.parallel == "fsdp" and args.teacher:  # To decode, each rank needs the whole teacher.
-        return
-    predictions = []
-    for examples in map(_with_teacher_prompt, dev.shares(args.eval_batch_size)):
-        predictions += predict(teacher.model, list(map(as_told, examples)), args)
-    predictions = common.gather_predictions(predictions)
-    if predictions:
-        run.report_baseline("teacher", common.mean_scores(predictions))
-
-
-def main(args: Args) -> None:
-    with common.Run("context_kd", args) as run:
-        student = common.Model(args.student, args, seq2seq=None)
-        frozen = _teacher_model(args)
-        models = [student]
-        if args.teacher or args.tune != "lora":  # Under LoRA, one copy of the weights serves both.
-            common.pair_models(frozen, student)
-            models.append(frozen)
-        encode = ContextEncoder(student, args, needs_answer=False, needs_prompt=True, teacher=frozen)
-        data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
-        if data.train:
-            common.show_example(data.train[0].with_answer([]), student.tokenizer)
-            common.say(f"The teacher's:\n  {frozen.tokenizer.decode(as_told(data.train[0]).prompt)!r}")
-        if args.check:
-            common.estimate_memory(data, *models, samples=True)
-        run.begin(data, *models)
-
-        for model in models:
-            load(model, args)
-        teacher = Teacher(models[-1], student, args)
-        optimizer = adamw(student.weights.values(), args)
-        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines and not args.no_baselines:
-            _score_baselines(run, student, teacher, data.dev, args)
-
-        saved = student.weights | {f"teacher.{key}": weight for key, weight in teacher.weights.items()}
-        for step in run.steps(len(data.train), saved, [optimizer], scaler):
-            examples = data.train.step_share(step, args)
-            lr = learning_rate(args.lr, step, run.total_steps, args)
-            metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
-            run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, teacher, data.dev, args)
-                run.report_dev(step, scores, predictions, args.best_metric, student.save)
-            run.checkpoint(step)
-        run.save_final(student.save)
-
-        if data.tests and run.best:
-            load(student, args, run.best)
-        for name, split in data.tests.items():
-            scores, predictions = evaluate(student, None, split, args)
-            run.report_test(name, scores, predictions)
-        run.finish()
 
 
 if __name__ == "__main__":

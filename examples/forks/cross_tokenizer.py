@@ -16,67 +16,26 @@ computes them a few positions at a time, and gives the sum over the positions of
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
-from importlib.util import find_spec
 from itertools import accumulate
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if TYPE_CHECKING or (not __package__ and find_spec("common")):
-    import common  # the file beside this one
-elif __package__ and find_spec(".common", __package__):
-    from . import common
-else:
-    from plainkd import common  # the installed package, so that a fork is one file
-
-Schedule = Literal["constant", "linear", "cosine", "noam"]
-Answer = Literal["text", "number", "choice", "python"]
-Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"]
+try:  # the common.py beside this file, or else the installed one, so that a fork is one file
+    from common import plainkd_common as common
+except ImportError:
+    from plainkd import common  # type: ignore[no-redef]
 
 
 @dataclass(kw_only=True)
-class Args(common.Args):
-    teacher: str = common.flag(MISSING, "Hub name or folder of the teacher, already fine-tuned")
-    student: str = common.flag(MISSING, "Hub name or folder of the student")
-    on_policy: float = common.flag(1.0, "share of the steps on the student's samples, and not on references", high=1)
+class Args(common.DistillationArgs):
+    on_policy: float = common.flag(0.0, "share of the steps on the student's samples, and not on references", high=1)
     keep_blanks: bool = common.flag(False, "put loss on tokens of only spaces and tabs too, as in indentation")
-    # Scoring
-    answer: Answer | None = common.flag(
-        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
-    )
-    program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
-    best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
-    )
-    no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
-    # The optimizer
-    lr: float = common.flag(1e-4, "peak learning rate")
-    schedule: Schedule = common.flag("cosine", "the rate's shape after warm-up")
-    warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
-    weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
-    betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
-    clip: float = common.flag(1.0, "largest gradient norm; 0 is no limit")
-    # Sampling
-    temperature: float = common.flag(1.0, "of sampling; 0 is greedy")
-    top_k: int = common.flag(0, "sample among the k likeliest tokens; 0 is all")
-    top_p: float = common.flag(1.0, "sample among the likeliest tokens that make up this share", low=1e-6, high=1)
-    repetition_penalty: float = common.flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
-    eval_seeds: tuple[int, ...] = common.flag((), "scores are the mean over these sampling seeds (default: --seed)")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.answer not in (None, "text") and self.best_metric == "rougeL":
-            self.best_metric = "accuracy"  # ROUGE says nothing of a value.
-
-    @property
-    def generates_on_dev(self) -> bool:
-        return self.best_metric not in ("loss", "divergence")
 
 
 # --- Once for a pair of vocabularies ---
@@ -144,7 +103,7 @@ class Link:
 
 
 def align(ours: Sequence[int], theirs: Sequence[int], offset: int, bridge: Bridge) -> list[Link]:
-    """Two spellings of one text. The teacher's has an end token, and begins at its position `offset`."""
+    """Two spellings of one text. The teacher's has an stop token, and begins at its position `offset`."""
     words = [bridge.theirs[token] for token in theirs]
     text = b"".join(words)
     starts = [0, *accumulate(map(len, words))]
@@ -172,7 +131,7 @@ def align(ours: Sequence[int], theirs: Sequence[int], offset: int, bridge: Bridg
     return links
 
 
-# --- The maths ---
+# --- The objective ---
 
 
 def _within(t: Tensor, low: Tensor, high: Tensor, bridge: Bridge) -> Tensor:
@@ -206,7 +165,7 @@ def longer_matches(t: common.Logits, links: Sequence[Link], bridge: Bridge) -> t
 
 
 def target(t: Tensor, where: Tensor, chain: Tensor, moved: Tensor, bridge: Bridge) -> Tensor:
-    """τ, [N, V + 1]. `where`, [N, 4], is the range of the tokens that begin with ρ, ρ's length, and our end token."""
+    """τ, [N, V + 1]. `where`, [N, 4], is the range of the tokens that begin with ρ, ρ's length, and our stop token."""
     low, high, depth, end = where.T
     p = _within(t, low, high, bridge).softmax(-1)
     heads = bridge.heads[bridge.first + depth[:, None]]  # [N, W]
@@ -242,7 +201,6 @@ class Teacher:
         self.model = model
         self.bridge = Bridge(student.token_bytes(), model.token_bytes(), model.stop_ids)
         self.student = student
-        self.room = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf)
         # Tokenizers cut indentation differently, and a student that follows the teacher's cuts breaks its code.
         self.blanks = set()
         if not args.keep_blanks:
@@ -263,7 +221,7 @@ class Teacher:
             return None
         if b"".join(respellings) != text:  # broken UTF-8, or a tokenizer that normalises
             return None
-        if len(told.prompt) + len(told.answer) > self.room:
+        if len(told.answer) > self.model.room_after(told):
             return None
         return told
 
@@ -300,124 +258,7 @@ class Teacher:
         return common.chunked(losses, s, t.at(position), where, chain, moved, counted)["loss"]
 
 
-# --- Sampling ---
-
-
-def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
-    """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
-    penalty = args.repetition_penalty
-    if penalty != 1:
-        seen = logits.gather(1, history)
-        lowered = torch.where(seen > 0, seen / penalty, seen * penalty)
-        logits = logits.scatter(1, history, lowered)
-    if args.temperature == 0:
-        return logits.argmax(-1)
-    vocabulary = logits.shape[-1]
-    if 0 < args.top_k < vocabulary:
-        least = logits.topk(args.top_k).values[:, -1:]
-        logits = logits.masked_fill(logits < least, -math.inf)
-    probs = (logits / args.temperature).softmax(-1)
-    if args.top_p < 1:
-        ranked, order = probs.sort(dim=-1, descending=True, stable=True)
-        beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
-        probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
-    cdf = probs.cumsum(-1, dtype=torch.float64)
-    drawn = uniform[:, None] * cdf[:, -1:]
-    tokens = torch.searchsorted(cdf, drawn, right=True)
-    return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
-
-
-def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
-    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end."""
-    answers = torch.full_like(uniform, -1, dtype=torch.long)
-    rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
-    running = torch.ones_like(rows, dtype=torch.bool)
-    tokens = None
-    for i in range(args.max_new_tokens):
-        logits = decoder.next_logits(tokens)
-        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
-        answers[rows, i] = tokens
-        running &= torch.isin(tokens, stop_ids, invert=True)
-        kept = decoder.drop_finished(running)
-        rows, running = rows[kept], running[kept]
-        tokens, uniform = tokens[kept], uniform[kept]
-        if len(rows) == 0:
-            break
-    ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
-    ends_before = ends.cumsum(1) - ends.long()
-    return answers.masked_fill(ends_before > 0, -1)
-
-
-def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
-    """An answer to each prompt, with its end token if it got there.
-
-    Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
-    """
-    limit = args.max_new_tokens
-    stop_ids = common.to_device(model.stop_ids)
-    answers = []
-    for prompts, decoder in model.decoders(examples, limit):  # all at once, if their cache fits in memory
-        draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
-        uniform = common.to_device(np.array(draws), torch.float64)
-        for tokens in _write_answers(decoder, uniform, stop_ids, args).tolist():
-            answers.append([token for token in tokens if token >= 0])
-    return answers
-
-
-# --- Training ---
-
-
-def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
-    if args.parallel == "fsdp":
-        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
-    else:
-        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
-
-
-def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
-    weights = list(weights)
-    matrices = [weight for weight in weights if weight.ndim > 1]
-    vectors = [weight for weight in weights if weight.ndim <= 1]
-    groups = [
-        {"params": matrices, "weight_decay": args.weight_decay},
-        {"params": vectors, "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, betas=args.betas, fused=True)
-
-
-def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
-    """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
-    warmup = int(args.warmup)
-    if args.warmup < 1:
-        warmup = round(args.warmup * total_steps)
-    if step <= warmup:
-        return peak * step / warmup
-    progress = (step - 1 - warmup) / (total_steps - warmup)
-    shares = {
-        "constant": 1.0,
-        "linear": 1 - progress,
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
-    }
-    floor = 0.0
-    if args.schedule in ("cosine", "noam"):
-        floor = min(peak, 1e-7)
-    return floor + (peak - floor) * shares[args.schedule]
-
-
-def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
-    """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
-    weights = []
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-        weights += group["params"]
-    scaler.unscale_(optimizer)
-    norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
-    scaler.step(optimizer)
-    scaler.update()
-    optimizer.zero_grad()
-    return norm.item()
+# --- A step ---
 
 
 def train_step(
@@ -461,63 +302,7 @@ def train_step(
     }
 
 
-# --- Scoring ---
-
-
-def predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
-    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
-    prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
-    predictions = []
-    for seed in args.eval_seeds or [args.seed]:
-        answers = sample(model, prompts, (seed, 0), args)
-        scored = map(partial(common.predict, model=model, seed=seed), prompts, answers)
-        predictions += common.judge_all(list(scored), prompts, args)
-    return predictions
-
-
-def _cross_entropy(s: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    return {"loss": F.cross_entropy(s, labels, reduction="none")}
-
-
-@torch.no_grad()
-def evaluate(
-    student: common.Model, teacher: Teacher, split: common.Split, args: Args, generate: bool = True
-) -> tuple[common.Scores, list[common.Prediction]]:
-    """Cross-entropy and the divergence on the references, and the scores of the student's answers."""
-    losses, divergences = common.Sums(), common.Sums()
-    predictions = []
-    skipped = 0
-    for examples in split.shares(args.eval_batch_size):
-        answered = [example for example in examples if example.answer or example.learned]
-        for batch in student.micro_batches(answered):
-            losses.add(**common.chunked(_cross_entropy, student(batch), batch.labels), tokens=batch.answer_tokens)
-        paired = teacher.pair(answered)
-        skipped += len(answered) - len(paired)
-        for batch in student.micro_batches(paired):
-            tokens = batch.along_answers(teacher.counted).sum()
-            divergences.add(divergence=teacher.divergence(student(batch), batch), tokens=tokens)
-        if generate:
-            predictions += predict(student, examples, args)
-    predictions = common.gather_predictions(predictions)
-    scores = common.token_means(losses) | common.token_means(divergences) | common.mean_scores(predictions)
-    return {"count": len(split), "skipped": sum(common.gather(skipped))} | scores, predictions
-
-
 # --- The run ---
-
-
-def _score_baselines(run: common.Run, student: common.Model, teacher: Teacher, dev: common.Split, args: Args) -> None:
-    run.report_baseline("untrained", evaluate(student, teacher, dev, args, args.generates_on_dev)[0])
-    if args.generates_on_dev and args.parallel == "ddp":  # To decode, each rank needs the whole teacher.
-        predictions = []
-        count = 0
-        for examples in dev.shares(args.eval_batch_size):
-            prompts = [common.retold(example, teacher.model) for example in examples]
-            fitting = [told for told in prompts if len(told.prompt) + args.max_new_tokens <= teacher.room]
-            predictions += predict(teacher.model, fitting, args)
-            count += len(fitting)
-        scores = common.mean_scores(common.gather_predictions(predictions))
-        run.report_baseline("teacher", {"count": sum(common.gather(count))} | scores)
 
 
 def main(args: Args) -> None:
@@ -527,22 +312,22 @@ def main(args: Args) -> None:
         for model in (student, frozen):
             model.width = len(model.token_bytes())  # A head may have rows that are no token.
         encode = common.Encoder(student, args, needs_answer=args.on_policy < 1, needs_prompt=True)
-        data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
+        data = common.load_data(args, encode, run.scratch)
         if data.train:
             first = data.train[0].with_answer([]) if args.on_policy == 1 else data.train[0]
             common.show_example(first, student.tokenizer)
             common.say(f"The teacher's prompt:\n  {common.retold(first, frozen).text!r}")
-        if args.check:
-            common.estimate_memory(data, student, frozen, samples=args.on_policy > 0)
+        common.estimate_memory(data, student, frozen, samples=args.on_policy > 0)
         run.begin(data, student, frozen)
 
         teacher = Teacher(frozen, student, args)
-        load(frozen, args)
-        load(student, args)
+        _check_readable(teacher, data.train)
+        frozen.load()
+        student.load()
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines and not args.no_baselines:
-            _score_baselines(run, student, teacher, data.dev, args)
+        if data.dev and run.needs_baselines:
+            _evaluate_baselines(run, student, teacher, data.dev, args)
 
         for step in run.steps(len(data.train), student.weights, [optimizer], scaler):
             examples = data.train.step_share(step, args)
@@ -550,8 +335,6 @@ def main(args: Args) -> None:
             metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
             run.log(step, metrics)
             run.state["skipped"] = run.state.get("skipped", 0) + metrics["skipped"]
-            if metrics["skipped"] > args.batch_size / 2:
-                common.warn(f"step {step} skipped most of its answers; docs/cross_tokenizer.md lists the causes")
             if data.dev and run.eval_due(step):
                 scores, predictions = evaluate(student, teacher, data.dev, args, args.generates_on_dev)
                 run.report_dev(step, scores, predictions, args.best_metric, student.save)
@@ -561,11 +344,169 @@ def main(args: Args) -> None:
         run.save_final(student.save)
 
         if data.tests and run.best:
-            load(student, args, run.best)
+            student.load(run.best)
         for name, split in data.tests.items():
             scores, predictions = evaluate(student, teacher, split, args)
             run.report_test(name, scores, predictions)
         run.finish()
+
+
+def _check_readable(teacher: Teacher, train: common.Split) -> None:
+    """Refuse before training, if the teacher would skip many of the references."""
+    examples = [train[index] for index in range(0, len(train), max(1, len(train) // 200))]
+    answered = [example for example in examples if example.answer]
+    skipped = len(answered) - len(teacher.pair(answered))
+    if skipped > len(answered) / 2:
+        problem = (
+            f"the teacher can't read {skipped} of {len(answered)} references, for a cause in docs/cross_tokenizer.md"
+        )
+        raise common.Mistake(f"{problem}. Go through text, with kd.py --seqkd")
+
+
+# --- Evaluation ---
+
+
+@torch.no_grad()
+def evaluate(
+    student: common.Model, teacher: Teacher, split: common.Split, args: Args, generate: bool = True
+) -> tuple[common.Scores, list[common.Prediction]]:
+    """Cross-entropy and the divergence on the references, and the metrics of the student's answers."""
+
+    def sums(batch: common.Batch) -> dict[str, Tensor]:
+        return common.chunked(
+            lambda s, y: {"loss": F.cross_entropy(s, y, reduction="none")}, student(batch), batch.labels
+        )
+
+    scores, predictions = common.evaluate(student, split, sums, sample if generate else None, args)
+    divergences = common.Sums()
+    skipped = 0
+    for examples in split.shares(args.eval_batch_size):
+        answered = [example for example in examples if example.answer or example.learned]
+        paired = teacher.pair(answered)
+        skipped += len(answered) - len(paired)
+        for batch in student.micro_batches(paired):
+            tokens = batch.along_answers(teacher.counted).sum()
+            divergences.add(divergence=teacher.divergence(student(batch), batch), tokens=tokens)
+    return scores | common.token_means(divergences) | {"skipped": sum(common.gather(skipped))}, predictions
+
+
+def _evaluate_baselines(
+    run: common.Run, student: common.Model, teacher: Teacher, dev: common.Split, args: Args
+) -> None:
+    run.report_baseline("untrained", *evaluate(student, teacher, dev, args, args.generates_on_dev))
+    if args.generates_on_dev and args.parallel == "ddp":  # To decode, each rank needs the whole teacher.
+        predictions = []
+        for examples in dev.shares(args.eval_batch_size):
+            prompts = [common.retold(example, teacher.model) for example in examples]
+            fitting = [told for told in prompts if teacher.model.room_after(told) > 0]
+            predictions += common.predict_all(teacher.model, fitting, sample, args)
+        predictions = common.gather_predictions(predictions)
+        count = len({prediction.place for prediction in predictions})
+        run.report_baseline("teacher", {"count": count} | common.mean_scores(predictions), predictions)
+
+
+# --- The same in every script: sampling and the optimizer ---
+
+
+def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
+    """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
+    penalty = args.repetition_penalty
+    if penalty != 1:
+        seen = logits.gather(1, history)
+        lowered = torch.where(seen > 0, seen / penalty, seen * penalty)
+        logits = logits.scatter(1, history, lowered)
+    if args.temperature == 0:
+        return logits.argmax(-1)
+    vocabulary = logits.shape[-1]
+    if 0 < args.top_k < vocabulary:
+        least = logits.topk(args.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least, -math.inf)
+    probs = (logits / args.temperature).softmax(-1)
+    if args.top_p < 1:
+        ranked, order = probs.sort(dim=-1, descending=True, stable=True)
+        beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
+        probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
+    cdf = probs.cumsum(-1, dtype=torch.float64)
+    drawn = uniform[:, None] * cdf[:, -1:]
+    tokens = torch.searchsorted(cdf, drawn, right=True)
+    return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
+
+
+def sampling_loop(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
+    """From a uniform number for each row and step, [B, steps], to a token for each, or -1 past an answer's end."""
+    answers = torch.full_like(uniform, -1, dtype=torch.long)
+    rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
+    running = torch.ones_like(rows, dtype=torch.bool)
+    tokens = None
+    for i in range(args.max_new_tokens):
+        logits = decoder.next_logits(tokens)
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
+        answers[rows, i] = tokens
+        running &= torch.isin(tokens, stop_ids, invert=True)
+        kept = decoder.drop_finished(running)
+        rows, running = rows[kept], running[kept]
+        tokens, uniform = tokens[kept], uniform[kept]
+        if len(rows) == 0:
+            break
+    ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
+    ends_before = ends.cumsum(1) - ends.long()
+    return answers.masked_fill(ends_before > 0, -1)
+
+
+def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
+    """An answer to each prompt, with its stop token if it got there. It doesn't depend on the other rows or ranks."""
+    uniform = common.uniform_numbers(examples, key, args.max_new_tokens)
+    stop_ids = common.to_device(model.stop_ids)
+    answers: list[list[int]] = []
+    for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
+        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
+    return answers
+
+
+def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
+    weights = list(weights)
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    vectors = [weight for weight in weights if weight.ndim <= 1]
+    groups = [
+        {"params": matrices, "weight_decay": args.weight_decay},
+        {"params": vectors, "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=args.betas, fused=True)
+
+
+def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
+    """At a step, counted from 1. The first step after the warm-up has the peak."""
+    warmup = int(args.warmup)
+    if args.warmup < 1:
+        warmup = round(args.warmup * total_steps)
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - 1 - warmup) / (total_steps - warmup)
+    shares = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
+    }
+    floor = 0.0
+    if args.schedule in ("cosine", "noam"):
+        floor = min(peak, 1e-7)
+    return floor + (peak - floor) * shares[args.schedule]
+
+
+def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
+    """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
+    weights = []
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+        weights += group["params"]
+    scaler.unscale_(optimizer)
+    norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+    return norm.item()
 
 
 if __name__ == "__main__":

@@ -17,72 +17,39 @@ computes them a few positions at a time, and gives the sum over the positions of
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import MISSING, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if TYPE_CHECKING or (not __package__ and find_spec("common")):
-    import common  # the file beside this one
-elif __package__ and find_spec(".common", __package__):
-    from . import common
-else:
-    from plainkd import common  # the installed package, so that a fork is one file
+try:  # the common.py beside this file, or else the installed one, so that a fork is one file
+    from common import plainkd_common as common
+except ImportError:
+    from plainkd import common  # type: ignore[no-redef]
 
-Schedule = Literal["constant", "linear", "cosine", "noam"]
-Answer = Literal["text", "number", "choice", "python"]
-Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"]
 Source = Literal["references", "fresh", "replay"]
 Divergence = Callable[[Tensor, Tensor, float], Tensor]  # t, s and α -> [N]
 
 
 @dataclass(kw_only=True)
-class Args(common.Args):
-    teacher: str = common.flag(MISSING, "Hub name or folder of the teacher, already fine-tuned")
-    student: str = common.flag(MISSING, "Hub name or folder of the student, after a short fine-tuning")
+class Args(common.DistillationArgs):
     method: Literal["distillm", "distillm2"] = common.flag("distillm", "which paper's")
     alpha: float = common.flag(0.1, "α, the skew", high=0.99)
     # DistiLLM
-    share: float = common.flag(0.0, "distillm: φ at the start, the share of steps on the student's answers", high=1)
+    share: float = common.flag(0.4, "distillm: φ at the start, the share of steps on the student's answers", high=1)
     share_rise: float = common.flag(0.1, "distillm: what φ gains when the dev loss has risen", high=1)
     loss_rise: float = common.flag(0.1, "distillm: by how much the dev loss must rise for that")
     buffer_size: int = common.flag(1000, "distillm: how many of the student's latest answers are kept", low=1)
     # DistiLLM-2
     beta: float = common.flag(1.0, "distillm2: β, the weight of the student's answers", high=2)
     beta_rise: float = common.flag(0.0, "distillm2: what β gains over the first half of the run", high=2)
-    # Scoring
-    answer: Answer | None = common.flag(
-        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
-    )
-    program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
-    best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
-    )
-    no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
-    # The optimizer
-    lr: float = common.flag(1e-4, "peak learning rate")
-    schedule: Schedule = common.flag("cosine", "the rate's shape after warm-up")
-    warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
-    weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
-    betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
-    clip: float = common.flag(1.0, "largest gradient norm; 0 is no limit")
-    # Sampling
-    temperature: float = common.flag(1.0, "of sampling; 0 is greedy")
-    top_k: int = common.flag(0, "sample among the k likeliest tokens; 0 is all")
-    top_p: float = common.flag(1.0, "sample among the likeliest tokens that make up this share", low=1e-6, high=1)
-    repetition_penalty: float = common.flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
-    eval_seeds: tuple[int, ...] = common.flag((), "scores are the mean over these sampling seeds (default: --seed)")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer not in (None, "text") and self.best_metric == "rougeL":
-            self.best_metric = "accuracy"  # ROUGE says nothing of a value.
         others = {"distillm": ["beta", "beta_rise"], "distillm2": ["share", "share_rise", "loss_rise", "buffer_size"]}
         for name in others[self.method]:
             if getattr(self, name) != getattr(Args, name):
@@ -91,10 +58,6 @@ class Args(common.Args):
             raise common.Mistake("--buffer-size must be at least --batch-size, for a batch to be replayed from it")
         if self.beta + self.beta_rise > 2:
             raise common.Mistake("--beta and --beta-rise add up to over 2, so 2 - β would turn negative")
-
-    @property
-    def generates_on_dev(self) -> bool:
-        return self.best_metric not in ("loss", "divergence")
 
 
 # --- The divergences: each gives one number per position, [N] ---
@@ -157,187 +120,26 @@ def beta_at(step: int, total_steps: int, args: Args) -> float:
     return args.beta + args.beta_rise * min(1, 2 * done)
 
 
-# --- Sampling ---
+# --- A step ---
 
 
-def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
-    """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
-    penalty = args.repetition_penalty
-    if penalty != 1:
-        seen = logits.gather(1, history)
-        lowered = torch.where(seen > 0, seen / penalty, seen * penalty)
-        logits = logits.scatter(1, history, lowered)
-    if args.temperature == 0:
-        return logits.argmax(-1)
-    vocabulary = logits.shape[-1]
-    if 0 < args.top_k < vocabulary:
-        least = logits.topk(args.top_k).values[:, -1:]
-        logits = logits.masked_fill(logits < least, -math.inf)
-    probs = (logits / args.temperature).softmax(-1)
-    if args.top_p < 1:
-        ranked, order = probs.sort(dim=-1, descending=True, stable=True)
-        beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
-        probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
-    cdf = probs.cumsum(-1, dtype=torch.float64)
-    drawn = uniform[:, None] * cdf[:, -1:]
-    tokens = torch.searchsorted(cdf, drawn, right=True)
-    return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
-
-
-def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
-    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end."""
-    answers = torch.full_like(uniform, -1, dtype=torch.long)
-    rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
-    running = torch.ones_like(rows, dtype=torch.bool)
-    tokens = None
-    for i in range(args.max_new_tokens):
-        logits = decoder.next_logits(tokens)
-        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
-        answers[rows, i] = tokens
-        running &= torch.isin(tokens, stop_ids, invert=True)
-        kept = decoder.drop_finished(running)
-        rows, running = rows[kept], running[kept]
-        tokens, uniform = tokens[kept], uniform[kept]
-        if len(rows) == 0:
-            break
-    ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
-    ends_before = ends.cumsum(1) - ends.long()
-    return answers.masked_fill(ends_before > 0, -1)
-
-
-def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
-    """An answer to each prompt, with its end token if it got there.
-
-    Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
-    """
-    limit = args.max_new_tokens
-    stop_ids = common.to_device(model.stop_ids)
-    answers = []
-    for prompts, decoder in model.decoders(examples, limit):  # all at once, if their cache fits in memory
-        draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
-        uniform = common.to_device(np.array(draws), torch.float64)
-        for tokens in _write_answers(decoder, uniform, stop_ids, args).tolist():
-            answers.append([token for token in tokens if token >= 0])
-    return answers
-
-
-def with_own_answers(
-    student: common.Model, examples: Sequence[common.Example], step: int, args: Args, run: common.Run
-) -> list[common.Example]:
-    answers = sample(student, examples, (args.seed, step), args)
-    run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
-    return list(map(common.Example.with_answer, examples, answers))
-
-
-# --- DistiLLM's buffer: a list of [row of the training examples, answer], the same on every rank ---
-
-
-def remember(buffer: list, examples: Sequence[common.Example], train: common.Split, step: int, args: Args) -> None:
-    """Add all ranks' answers of a step in the step's order, and forget the oldest."""
-    rows = dict(common.step_indices(len(train), step, args))
-    entries = {example.place: [rows[example.place], example.answer] for example in examples}
-    for part in common.gather(entries):
-        entries |= part
-    buffer += [entries[place] for place in sorted(entries)]
-    del buffer[: -args.buffer_size]
-
-
-def replay(buffer: list, train: common.Split, rng: np.random.Generator, args: Args) -> list[common.Example]:
-    """This rank's part of a batch that is drawn without replacement."""
-    drawn = rng.choice(len(buffer), args.batch_size, replace=False)
-    examples = []
-    for place in range(common.rank(), args.batch_size, common.world_size()):
-        row, answer = buffer[drawn[place]]
-        examples.append(replace(train[row].with_answer(answer), place=place))
-    return examples
-
-
-# --- Training ---
-
-
-def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
-    if args.parallel == "fsdp":
-        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
-    else:
-        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
-
-
-def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
-    weights = list(weights)
-    matrices = [weight for weight in weights if weight.ndim > 1]
-    vectors = [weight for weight in weights if weight.ndim <= 1]
-    groups = [
-        {"params": matrices, "weight_decay": args.weight_decay},
-        {"params": vectors, "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, betas=args.betas, fused=True)
-
-
-def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
-    """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
-    warmup = int(args.warmup)
-    if args.warmup < 1:
-        warmup = round(args.warmup * total_steps)
-    if step <= warmup:
-        return peak * step / warmup
-    progress = (step - 1 - warmup) / (total_steps - warmup)
-    shares = {
-        "constant": 1.0,
-        "linear": 1 - progress,
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
-    }
-    floor = 0.0
-    if args.schedule in ("cosine", "noam"):
-        floor = min(peak, 1e-7)
-    return floor + (peak - floor) * shares[args.schedule]
-
-
-def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
-    """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
-    weights = []
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-        weights += group["params"]
-    scaler.unscale_(optimizer)
-    norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
-    scaler.step(optimizer)
-    scaler.update()
-    optimizer.zero_grad()
-    return norm.item()
-
-
-def backward(
+def train_step(
     student: common.Model,
     teacher: common.Model,
+    optimizer: torch.optim.Optimizer,
     scaler: torch.amp.GradScaler,
-    examples: Sequence[common.Example],
-    divergence: Divergence,
-    weight: float,
+    train: common.Split,
+    step: int,
     args: Args,
+    run: common.Run,
 ) -> common.Scores:
-    """Add the gradient of `weight` times the mean `divergence` on these answers, over all ranks."""
-    batches = student.micro_batches(examples)
-    counts = common.sum_over_ranks({"rows": len(examples), "tokens": sum(batch.answer_tokens for batch in batches)})
-
-    def part_of_mean(example: common.Example) -> float:
-        """Of each of its tokens. DistiLLM-2 counts a short answer as much as a long one."""
-        if args.method == "distillm2":
-            return 1 / (counts["rows"] * len(example.answer))
-        return 1 / counts["tokens"]
-
-    losses = partial(objective, divergence=divergence, alpha=args.alpha)
-    sums = common.Sums()
-    for batch in student.accumulate(batches):
-        with torch.no_grad():
-            t = teacher(batch)
-        s = student(batch, dropout=True)
-        loss = common.chunked(losses, s, t, batch.at_positions(part_of_mean))["loss"]
-        loss = loss + s.balancing_loss / counts["tokens"]  # 0, unless the student is a mixture of experts
-        scaler.scale(loss * weight * common.world_size()).backward()  # DDP or FSDP divides by the number of ranks.
-        sums.add(loss=loss)
-    return {"loss": common.sum_over_ranks(sums)["loss"], "tokens": int(counts["tokens"])}
+    if args.method == "distillm":
+        metrics = distillm_backward(student, teacher, scaler, train, step, args, run)
+    else:
+        metrics = distillm2_backward(student, teacher, scaler, train, step, args, run)
+    lr = learning_rate(args.lr, step, run.total_steps, args)
+    grad_norm = update(optimizer, scaler, lr, args)
+    return metrics | {"lr": lr, "grad_norm": grad_norm}
 
 
 def distillm_backward(
@@ -385,99 +187,70 @@ def distillm2_backward(
     }
 
 
-def train_step(
+def backward(
     student: common.Model,
     teacher: common.Model,
-    optimizer: torch.optim.Optimizer,
     scaler: torch.amp.GradScaler,
-    train: common.Split,
-    step: int,
+    examples: Sequence[common.Example],
+    divergence: Divergence,
+    weight: float,
     args: Args,
-    run: common.Run,
 ) -> common.Scores:
-    if args.method == "distillm":
-        metrics = distillm_backward(student, teacher, scaler, train, step, args, run)
-    else:
-        metrics = distillm2_backward(student, teacher, scaler, train, step, args, run)
-    lr = learning_rate(args.lr, step, run.total_steps, args)
-    grad_norm = update(optimizer, scaler, lr, args)
-    return metrics | {"lr": lr, "grad_norm": grad_norm}
+    """Add the gradient of `weight` times the mean `divergence` on these answers, over all ranks."""
+    batches = student.micro_batches(examples)
+    counts = common.sum_over_ranks({"rows": len(examples), "tokens": sum(batch.answer_tokens for batch in batches)})
 
+    def part_of_mean(example: common.Example) -> float:
+        """Of each of its tokens. DistiLLM-2 counts a short answer as much as a long one."""
+        if args.method == "distillm2":
+            return 1 / (counts["rows"] * len(example.answer))
+        return 1 / counts["tokens"]
 
-# --- Scoring ---
-
-
-def predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
-    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
-    prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
-    predictions = []
-    for seed in args.eval_seeds or [args.seed]:
-        answers = sample(model, prompts, (seed, 0), args)
-        scored = map(partial(common.predict, model=model, seed=seed), prompts, answers)
-        predictions += common.judge_all(list(scored), prompts, args)
-    return predictions
-
-
-def _scoring_losses(s: Tensor, labels: Tensor, t: Tensor | None = None, *, args: Args) -> dict[str, Tensor]:
-    scores = {"loss": F.cross_entropy(s, labels, reduction="none")}
-    if t is not None:
-        scores["divergence"] = skew_reverse(t, s, args.alpha)
-    return scores
-
-
-@torch.no_grad()
-def evaluate(
-    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
-) -> tuple[common.Scores, list[common.Prediction]]:
-    """Cross-entropy and the skewed reverse KL on the references, and the scores of the student's answers."""
-    losses = partial(_scoring_losses, args=args)
+    losses = partial(objective, divergence=divergence, alpha=args.alpha)
     sums = common.Sums()
-    predictions = []
-    for examples in split.shares(args.eval_batch_size):
-        answered = [example for example in examples if example.answer or example.learned]
-        for batch in student.micro_batches(answered):
-            t = [teacher(batch)] if teacher else []
-            values = common.chunked(losses, student(batch), batch.labels, *t)
-            sums.add(**values, tokens=batch.answer_tokens)
-        if generate:
-            predictions += predict(student, examples, args)
-    predictions = common.gather_predictions(predictions)
-    scores = common.token_means(sums) | common.mean_scores(predictions)
-    return {"count": len(split)} | scores, predictions
+    for batch in student.accumulate(batches):
+        with torch.no_grad():
+            t = teacher(batch)
+        s = student(batch, dropout=True)
+        loss = common.chunked(losses, s, t, batch.at_positions(part_of_mean))["loss"]
+        loss = loss + s.balancing_loss / counts["tokens"]  # 0, unless the student is a mixture of experts
+        scaler.scale(loss * weight * common.world_size()).backward()  # DDP or FSDP divides by the number of ranks.
+        sums.add(loss=loss)
+    return {"loss": common.sum_over_ranks(sums)["loss"], "tokens": int(counts["tokens"])}
+
+
+def with_own_answers(
+    student: common.Model, examples: Sequence[common.Example], step: int, args: Args, run: common.Run
+) -> list[common.Example]:
+    answers = sample(student, examples, (args.seed, step), args)
+    run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
+    return list(map(common.Example.with_answer, examples, answers))
+
+
+# --- DistiLLM's buffer: a list of [row of the training examples, answer], the same on every rank ---
+
+
+def remember(buffer: list, examples: Sequence[common.Example], train: common.Split, step: int, args: Args) -> None:
+    """Add all ranks' answers of a step in the step's order, and forget the oldest."""
+    rows = dict(common.step_indices(len(train), step, args))
+    entries = {example.place: [rows[example.place], example.answer] for example in examples}
+    for part in common.gather(entries):
+        entries |= part
+    buffer += [entries[place] for place in sorted(entries)]
+    del buffer[: -args.buffer_size]
+
+
+def replay(buffer: list, train: common.Split, rng: np.random.Generator, args: Args) -> list[common.Example]:
+    """This rank's part of a batch that is drawn without replacement."""
+    drawn = rng.choice(len(buffer), args.batch_size, replace=False)
+    examples = []
+    for place in range(common.rank(), args.batch_size, common.world_size()):
+        row, answer = buffer[drawn[place]]
+        examples.append(replace(train[row].with_answer(answer), place=place))
+    return examples
 
 
 # --- The run ---
-
-
-def teacher_answers(
-    teacher: common.Model, student: common.Model, train: common.Split, run: common.Run, args: Args
-) -> common.Split:
-    """The training prompts with the teacher's answers, which are generated only once."""
-
-    def write(model: common.Model, prompts: Sequence[common.Example]) -> list[list[int]]:
-        return sample(model, prompts, (args.seed, 0), args)
-
-    return common.answered_by(teacher, student, train, write, run.out, run.scratch, args)
-
-
-def _first_state(student: common.Model, dev: common.Split | None, args: Args) -> common.Row:
-    """φ, the dev loss from which a rise is measured, and the buffer. A checkpoint's own replace them."""
-    dev_loss = None
-    if dev and args.eval_every != 0:
-        dev_loss = evaluate(student, None, dev, args, generate=False)[0].get("loss")
-    if dev_loss is None:
-        common.warn(f"with no dev loss to watch, φ stays at --share {args.share:g}. See --dev and --eval-every")
-    return {"share": args.share, "dev_loss": dev_loss, "buffer": []}
-
-
-def _score_baselines(
-    run: common.Run, student: common.Model, teacher: common.Model, dev: common.Split, args: Args
-) -> None:
-    scores, _ = evaluate(student, teacher, dev, args, args.generates_on_dev)
-    run.report_baseline("untrained", scores)
-    generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
-    scores, _ = evaluate(teacher, None, dev, args, generate)
-    run.report_baseline("teacher", scores)
 
 
 def main(args: Args) -> None:
@@ -487,22 +260,26 @@ def main(args: Args) -> None:
         common.pair_models(teacher, student)
         needs_answer = args.method == "distillm" and args.share < 1
         encode = common.Encoder(student, args, needs_answer=needs_answer, needs_prompt=True)
-        data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
-        if args.check:
-            common.estimate_memory(data, student, teacher, samples=True)
+        data = common.load_data(args, encode, run.scratch)
+        common.estimate_memory(data, student, teacher, samples=True)
         run.begin(data, student, teacher)
 
-        load(teacher, args)
+        teacher.load()
         train = data.train
-        if train and args.method == "distillm2":
-            train = teacher_answers(teacher, student, train, run, args)
+        if train and args.method == "distillm2":  # The teacher's answers are generated only once.
+            write = partial(sample, key=(args.seed, 0), args=args)
+            train = common.answered_by(teacher, student, train, write, run.out, run.scratch, args)
         if train:
             common.show_example(train[0], student.tokenizer)
-        load(student, args)
+        student.load()
+        if args.method == "distillm":
+            common.check_can_stop(student, teacher, train)
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines and not args.no_baselines:
-            _score_baselines(run, student, teacher, data.dev, args)
+        if data.dev and run.needs_baselines:
+            run.report_baseline("untrained", *evaluate(student, teacher, data.dev, args, args.generates_on_dev))
+            generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
+            run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, generate))
         if train and args.method == "distillm":
             run.state.update(_first_state(student, data.dev, args))
 
@@ -515,16 +292,146 @@ def main(args: Args) -> None:
                 if args.method == "distillm" and "loss" in scores:
                     adapt_share(run.state, scores["loss"], args)
             run.checkpoint(step)
-        if run.state.get("buffer") == []:
-            common.warn("the student never sampled, so this was distillation on the references alone. See --share")
         run.save_final(student.save)
 
         if data.tests and run.best:
-            load(student, args, run.best)
+            student.load(run.best)
         for name, split in data.tests.items():
             scores, predictions = evaluate(student, teacher, split, args)
             run.report_test(name, scores, predictions)
         run.finish()
+
+
+def _first_state(student: common.Model, dev: common.Split | None, args: Args) -> common.Row:
+    """φ, the dev loss from which a rise is measured, and the buffer. A checkpoint's own replace them."""
+    dev_loss = None
+    if dev and args.eval_every != 0:
+        dev_loss = evaluate(student, None, dev, args, generate=False)[0].get("loss")
+    if dev_loss is None:
+        common.say(f"With no dev loss to watch, φ stays at --share {args.share:g}. See --dev and --eval-every")
+    return {"share": args.share, "dev_loss": dev_loss, "buffer": []}
+
+
+def evaluate(
+    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
+) -> tuple[common.Scores, list[common.Prediction]]:
+    """Cross-entropy and the skewed reverse KL on the references, and the metrics of the student's answers."""
+
+    def losses(s: Tensor, labels: Tensor, t: Tensor | None = None) -> dict[str, Tensor]:
+        values = {"loss": F.cross_entropy(s, labels, reduction="none")}
+        if t is not None:
+            values["divergence"] = skew_reverse(t, s, args.alpha)
+        return values
+
+    def sums(batch: common.Batch) -> dict[str, Tensor]:
+        t = [teacher(batch)] if teacher else []
+        return common.chunked(losses, student(batch), batch.labels, *t)
+
+    return common.evaluate(student, split, sums, sample if generate else None, args)
+
+
+# --- The same in every script: sampling and the optimizer ---
+
+
+def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
+    """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
+    penalty = args.repetition_penalty
+    if penalty != 1:
+        seen = logits.gather(1, history)
+        lowered = torch.where(seen > 0, seen / penalty, seen * penalty)
+        logits = logits.scatter(1, history, lowered)
+    if args.temperature == 0:
+        return logits.argmax(-1)
+    vocabulary = logits.shape[-1]
+    if 0 < args.top_k < vocabulary:
+        least = logits.topk(args.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least, -math.inf)
+    probs = (logits / args.temperature).softmax(-1)
+    if args.top_p < 1:
+        ranked, order = probs.sort(dim=-1, descending=True, stable=True)
+        beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
+        probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
+    cdf = probs.cumsum(-1, dtype=torch.float64)
+    drawn = uniform[:, None] * cdf[:, -1:]
+    tokens = torch.searchsorted(cdf, drawn, right=True)
+    return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
+
+
+def sampling_loop(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
+    """From a uniform number for each row and step, [B, steps], to a token for each, or -1 past an answer's end."""
+    answers = torch.full_like(uniform, -1, dtype=torch.long)
+    rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
+    running = torch.ones_like(rows, dtype=torch.bool)
+    tokens = None
+    for i in range(args.max_new_tokens):
+        logits = decoder.next_logits(tokens)
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
+        answers[rows, i] = tokens
+        running &= torch.isin(tokens, stop_ids, invert=True)
+        kept = decoder.drop_finished(running)
+        rows, running = rows[kept], running[kept]
+        tokens, uniform = tokens[kept], uniform[kept]
+        if len(rows) == 0:
+            break
+    ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
+    ends_before = ends.cumsum(1) - ends.long()
+    return answers.masked_fill(ends_before > 0, -1)
+
+
+def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
+    """An answer to each prompt, with its stop token if it got there. It doesn't depend on the other rows or ranks."""
+    uniform = common.uniform_numbers(examples, key, args.max_new_tokens)
+    stop_ids = common.to_device(model.stop_ids)
+    answers: list[list[int]] = []
+    for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
+        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
+    return answers
+
+
+def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
+    weights = list(weights)
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    vectors = [weight for weight in weights if weight.ndim <= 1]
+    groups = [
+        {"params": matrices, "weight_decay": args.weight_decay},
+        {"params": vectors, "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=args.betas, fused=True)
+
+
+def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
+    """At a step, counted from 1. The first step after the warm-up has the peak."""
+    warmup = int(args.warmup)
+    if args.warmup < 1:
+        warmup = round(args.warmup * total_steps)
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - 1 - warmup) / (total_steps - warmup)
+    shares = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
+    }
+    floor = 0.0
+    if args.schedule in ("cosine", "noam"):
+        floor = min(peak, 1e-7)
+    return floor + (peak - floor) * shares[args.schedule]
+
+
+def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
+    """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
+    weights = []
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+        weights += group["params"]
+    scaler.unscale_(optimizer)
+    norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+    return norm.item()
 
 
 if __name__ == "__main__":

@@ -15,37 +15,27 @@ Calling a model on a batch stands for its logits, [N, V], which are too many to 
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
-import copy
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import MISSING, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import TypedDict
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if TYPE_CHECKING or (not __package__ and find_spec("common")):
-    import common  # the file beside this one
-elif __package__ and find_spec(".common", __package__):
-    from . import common
-else:
-    from plainkd import common  # the installed package, so that a fork is one file
-
-Schedule = Literal["constant", "linear", "cosine", "noam"]
-Answer = Literal["text", "number", "choice", "python"]
-Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"]
+try:  # the common.py beside this file, or else the installed one, so that a fork is one file
+    from common import plainkd_common as common
+except ImportError:
+    from plainkd import common  # type: ignore[no-redef]
 
 
 @dataclass(kw_only=True)
-class Args(common.Args):
-    teacher: str = common.flag(MISSING, "Hub name or folder of the teacher, already fine-tuned")
-    student: str = common.flag(MISSING, "Hub name or folder of the student, after a short fine-tuning")
+class Args(common.DistillationArgs):
     # A round
     round_batches: int = common.flag(4, "how many batches of prompts a round answers", low=1)
     passes: int = common.flag(4, "how often a round trains on each of its answers", low=1)
@@ -55,42 +45,20 @@ class Args(common.Args):
     ratio_clip: float = common.flag(0.2, "ε, how far ρ may move from 1 before a token gives no more gradient", high=1)
     plain_text: tuple[str, ...] = common.flag((), "files of `text` rows, a batch of which joins each step")
     plain_weight: float = common.flag(1.0, "of their loss, which is half cross-entropy and half KL(p || q)")
-    # Scoring
-    answer: Answer | None = common.flag(
-        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
-    )
-    program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
-    best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
-    )
-    no_baselines: bool = common.flag(False, "don't score the untrained student and the teacher on dev", free=True)
-    # The optimizer
-    lr: float = common.flag(5e-6, "peak learning rate")
-    schedule: Schedule = common.flag("constant", "the rate's shape after warm-up")
-    warmup: float = common.flag(0.02, "steps of linear warm-up; under 1, a share of the run")
-    weight_decay: float = common.flag(1e-6, "of AdamW; biases and gains get none")
-    betas: tuple[float, float] = common.flag((0.9, 0.95), "of AdamW", high=0.999999)
-    clip: float = common.flag(1.0, "largest gradient norm; 0 is no limit")
-    # Sampling, for the scores alone: training must draw from m itself
-    temperature: float = common.flag(1.0, "of sampling in scoring; 0 is greedy")
-    top_k: int = common.flag(0, "in scoring, sample among the k likeliest tokens; 0 is all")
-    top_p: float = common.flag(1.0, "in scoring, sample among the likeliest that make up this share", low=1e-6, high=1)
-    repetition_penalty: float = common.flag(1.0, "in scoring, over 1 makes tokens seen before less likely", low=1e-6)
-    eval_seeds: tuple[int, ...] = common.flag((), "scores are the mean over these sampling seeds (default: --seed)")
+    # The published optimizer
+    schedule: common.Schedule = "constant"
+    warmup: float = 0.02
+    weight_decay: float = 1e-6
+    betas: tuple[float, float] = (0.9, 0.95)
+    full_lr = 5e-6
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer not in (None, "text") and self.best_metric == "rougeL":
-            self.best_metric = "accuracy"  # ROUGE says nothing of a value.
         if self.dropout or self.tune_dropout:
             raise common.Mistake("MiniLLM trains with dropout off, since ρ compares two passes; drop that flag")
 
-    @property
-    def generates_on_dev(self) -> bool:
-        return self.best_metric not in ("loss", "divergence")
 
-
-# --- The maths ---
+# --- The objective ---
 
 
 def kl(p_logits: Tensor, q_logits: Tensor) -> Tensor:
@@ -149,90 +117,7 @@ def plain_objective(s: Tensor, t: Tensor, labels: Tensor) -> dict[str, Tensor]:
     return {"loss": (kl(t, s) - log_prob(s, labels)) / 2}
 
 
-# --- Sampling ---
-
-
-def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
-    """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
-    penalty = args.repetition_penalty
-    if penalty != 1:
-        seen = logits.gather(1, history)
-        lowered = torch.where(seen > 0, seen / penalty, seen * penalty)
-        logits = logits.scatter(1, history, lowered)
-    if args.temperature == 0:
-        return logits.argmax(-1)
-    vocabulary = logits.shape[-1]
-    if 0 < args.top_k < vocabulary:
-        least = logits.topk(args.top_k).values[:, -1:]
-        logits = logits.masked_fill(logits < least, -math.inf)
-    probs = (logits / args.temperature).softmax(-1)
-    if args.top_p < 1:
-        ranked, order = probs.sort(dim=-1, descending=True, stable=True)
-        beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
-        probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
-    cdf = probs.cumsum(-1, dtype=torch.float64)
-    drawn = uniform[:, None] * cdf[:, -1:]
-    tokens = torch.searchsorted(cdf, drawn, right=True)
-    return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
-
-
-def _write_mixed_answers(
-    decoder: common.Decoder, guide: common.Decoder | None, uniform: Tensor, stop_ids: Tensor, args: Args
-) -> Tensor:
-    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end.
-
-    `guide` is the teacher's decoder, which reads the same tokens and keeps the same rows.
-    """
-    answers = torch.full_like(uniform, -1, dtype=torch.long)
-    rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
-    running = torch.ones_like(rows, dtype=torch.bool)
-    tokens = None
-    for i in range(args.max_new_tokens):
-        logits = decoder.next_logits(tokens)
-        if guide:
-            logits = mixture(guide.next_logits(tokens), logits, args.teacher_mix)
-        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
-        answers[rows, i] = tokens
-        running &= torch.isin(tokens, stop_ids, invert=True)
-        kept = decoder.drop_finished(running)
-        rows, running = rows[kept], running[kept]
-        tokens, uniform = tokens[kept], uniform[kept]
-        if len(rows) == 0:
-            break
-        if guide and isinstance(kept, Tensor):  # Otherwise all have stayed.
-            guide.keep(kept)
-    ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
-    ends_before = ends.cumsum(1) - ends.long()
-    return answers.masked_fill(ends_before > 0, -1)
-
-
-def sample(
-    model: common.Model,
-    examples: Sequence[common.Example],
-    key: Sequence[int],
-    args: Args,
-    teacher: common.Model | None = None,
-) -> list[list[int]]:
-    """An answer to each prompt, with its end token if it got there. Given a `teacher`, it is drawn from m.
-
-    Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
-    """
-    limit = args.max_new_tokens
-    stop_ids = common.to_device(model.stop_ids)
-    answers = []
-    for prompts in common.split_in_step(examples, args.eval_batch_size):
-        guided = teacher.decoder(prompts, limit) if teacher else nullcontext()
-        with model.decoder(prompts, limit) as decoder, guided as guide:
-            if not prompts:  # A rank with no rows must still enter the decoders.
-                continue
-            draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
-            uniform = common.to_device(np.array(draws), torch.float64)
-            for tokens in _write_mixed_answers(decoder, guide, uniform, stop_ids, args).tolist():
-                answers.append([token for token in tokens if token >= 0])
-    return answers
-
-
-# --- A round ---
+# --- A step ---
 
 
 class Rollout(TypedDict):
@@ -244,100 +129,26 @@ class Rollout(TypedDict):
     log_m: list[float]
 
 
-@torch.no_grad()
-def new_round(
-    student: common.Model, teacher: common.Model, train: common.Split, step: int, args: Args, run: common.Run
-) -> list[Rollout]:
-    """Sample and score the round that begins at `step`. Each rank does its share, and all get the whole."""
-    batches_before = (step - 1) // args.passes
-    rows = {}  # by the place in the round
-    for batch_number in range(args.round_batches):
-        for place, row in common.step_indices(len(train), batches_before + batch_number + 1, args):
-            rows[batch_number * args.batch_size + place] = row
-    prompts = [replace(train[row], place=place) for place, row in rows.items()]
-
-    unchanged = copy.copy(args)
-    unchanged.temperature = unchanged.top_p = unchanged.repetition_penalty = 1.0
-    unchanged.top_k = 0
-    answers = sample(student, prompts, (args.seed, step), unchanged, teacher if args.teacher_mix else None)
-    run.log_samples(step, [prompt.text for prompt in prompts], map(student.decode, answers))
-
-    rollouts = {}
-    answered = list(map(common.Example.with_answer, prompts, answers))
-    for batch in student.micro_batches(answered):
-        t = teacher(batch)
-        scores = common.per_position(partial(token_scores, args=args), student(batch), t, batch.labels)
-        log_m = {example.place: values for example, values in batch.by_example(scores["log_m"])}
-        for example, rewards in batch.by_example(scores["reward"]):
-            place = example.place
-            discounted = returns(rewards, args.discount)
-            rollouts[place] = Rollout(row=rows[place], answer=example.answer, returns=discounted, log_m=log_m[place])
-    for share in common.gather(rollouts):
-        rollouts |= share
-    return [rollouts[place] for place in sorted(rollouts)]
-
-
-def rollouts_of_step(round_: Sequence[Rollout], step: int, args: Args) -> list[Rollout]:
-    """A step's batch, over all ranks. Each pass goes through the round in an order of its own."""
-    passes_so_far, batch_number = divmod(step - 1, args.round_batches)
-    order = np.random.default_rng([args.seed, passes_so_far]).permutation(len(round_))
-    return [round_[place] for place in order[batch_number :: args.round_batches]]
-
-
-# --- Training ---
-
-
-def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
-    if args.parallel == "fsdp":
-        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
-    else:
-        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
-
-
-def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
-    weights = list(weights)
-    matrices = [weight for weight in weights if weight.ndim > 1]
-    vectors = [weight for weight in weights if weight.ndim <= 1]
-    groups = [
-        {"params": matrices, "weight_decay": args.weight_decay},
-        {"params": vectors, "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, betas=args.betas, fused=True)
-
-
-def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
-    """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
-    warmup = int(args.warmup)
-    if args.warmup < 1:
-        warmup = round(args.warmup * total_steps)
-    if step <= warmup:
-        return peak * step / warmup
-    progress = (step - 1 - warmup) / (total_steps - warmup)
-    shares = {
-        "constant": 1.0,
-        "linear": 1 - progress,
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
-    }
-    floor = 0.0
-    if args.schedule in ("cosine", "noam"):
-        floor = min(peak, 1e-7)
-    return floor + (peak - floor) * shares[args.schedule]
-
-
-def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
-    """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
-    weights = []
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-        weights += group["params"]
-    scaler.unscale_(optimizer)
-    norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
-    scaler.step(optimizer)
-    scaler.update()
-    optimizer.zero_grad()
-    return norm.item()
+def train_step(
+    student: common.Model,
+    teacher: common.Model,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    train: common.Split,
+    plain: common.Split | None,
+    step: int,
+    args: Args,
+    run: common.Run,
+) -> common.Scores:
+    if (step - 1) % (args.round_batches * args.passes) == 0:
+        run.state["round"] = new_round(student, teacher, train, step, args, run)
+    rollouts = rollouts_of_step(run.state["round"], step, args)
+    metrics = answers_backward(student, teacher, scaler, train, rollouts, args)
+    if plain:
+        metrics["plain_loss"] = plain_backward(student, teacher, scaler, plain.step_share(step, args), args)
+    lr = learning_rate(args.lr, step, run.total_steps, args)
+    grad_norm = update(optimizer, scaler, lr, args)
+    return metrics | {"lr": lr, "grad_norm": grad_norm}
 
 
 def answers_backward(
@@ -402,86 +213,103 @@ def plain_backward(
     return common.sum_over_ranks(sums)["loss"] / tokens
 
 
-def train_step(
-    student: common.Model,
-    teacher: common.Model,
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.amp.GradScaler,
-    train: common.Split,
-    plain: common.Split | None,
-    step: int,
-    args: Args,
-    run: common.Run,
-) -> common.Scores:
-    if (step - 1) % (args.round_batches * args.passes) == 0:
-        run.state["round"] = new_round(student, teacher, train, step, args, run)
-    rollouts = rollouts_of_step(run.state["round"], step, args)
-    metrics = answers_backward(student, teacher, scaler, train, rollouts, args)
-    if plain:
-        metrics["plain_loss"] = plain_backward(student, teacher, scaler, plain.step_share(step, args), args)
-    lr = learning_rate(args.lr, step, run.total_steps, args)
-    grad_norm = update(optimizer, scaler, lr, args)
-    return metrics | {"lr": lr, "grad_norm": grad_norm}
-
-
-# --- Scoring ---
-
-
-def predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
-    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
-    prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
-    predictions = []
-    for seed in args.eval_seeds or [args.seed]:
-        answers = sample(model, prompts, (seed, 0), args)
-        scored = map(partial(common.predict, model=model, seed=seed), prompts, answers)
-        predictions += common.judge_all(list(scored), prompts, args)
-    return predictions
-
-
-def _scoring_losses(s: Tensor, labels: Tensor, t: Tensor | None = None) -> dict[str, Tensor]:
-    scores = {"loss": F.cross_entropy(s, labels, reduction="none")}
-    if t is not None:
-        scores["divergence"] = kl(s, t)
-    return scores
+# --- A round ---
 
 
 @torch.no_grad()
-def evaluate(
-    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
-) -> tuple[common.Scores, list[common.Prediction]]:
-    """Cross-entropy and KL(q || p) on the references, and the scores of the student's answers."""
-    sums = common.Sums()
-    predictions = []
-    for examples in split.shares(args.eval_batch_size):
-        answered = [example for example in examples if example.answer or example.learned]
-        for batch in student.micro_batches(answered):
-            t = [teacher(batch)] if teacher else []
-            values = common.chunked(_scoring_losses, student(batch), batch.labels, *t)
-            sums.add(**values, tokens=batch.answer_tokens)
-        if generate:
-            predictions += predict(student, examples, args)
-    predictions = common.gather_predictions(predictions)
-    scores = common.token_means(sums) | common.mean_scores(predictions)
-    return {"count": len(split)} | scores, predictions
+def new_round(
+    student: common.Model, teacher: common.Model, train: common.Split, step: int, args: Args, run: common.Run
+) -> list[Rollout]:
+    """Sample and score the round that begins at `step`. Each rank does its share, and all get the whole."""
+    batches_before = (step - 1) // args.passes
+    rows = {}  # by the place in the round
+    for batch_number in range(args.round_batches):
+        for place, row in common.step_indices(len(train), batches_before + batch_number + 1, args):
+            rows[batch_number * args.batch_size + place] = row
+    prompts = [replace(train[row], place=place) for place, row in rows.items()]
+
+    unchanged = args.changed(temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0)  # ρ needs m itself.
+    answers = sample(student, prompts, (args.seed, step), unchanged, teacher if args.teacher_mix else None)
+    run.log_samples(step, [prompt.text for prompt in prompts], map(student.decode, answers))
+
+    rollouts = {}
+    answered = list(map(common.Example.with_answer, prompts, answers))
+    for batch in student.micro_batches(answered):
+        t = teacher(batch)
+        scores = common.per_position(partial(token_scores, args=args), student(batch), t, batch.labels)
+        log_m = {example.place: values for example, values in batch.by_example(scores["log_m"])}
+        for example, rewards in batch.by_example(scores["reward"]):
+            place = example.place
+            discounted = returns(rewards, args.discount)
+            rollouts[place] = Rollout(row=rows[place], answer=example.answer, returns=discounted, log_m=log_m[place])
+    for share in common.gather(rollouts):
+        rollouts |= share
+    return [rollouts[place] for place in sorted(rollouts)]
+
+
+def rollouts_of_step(round_: Sequence[Rollout], step: int, args: Args) -> list[Rollout]:
+    """A step's batch, over all ranks. Each pass goes through the round in an order of its own."""
+    passes_so_far, batch_number = divmod(step - 1, args.round_batches)
+    order = np.random.default_rng([args.seed, passes_so_far]).permutation(len(round_))
+    return [round_[place] for place in order[batch_number :: args.round_batches]]
+
+
+def sample(
+    model: common.Model,
+    examples: Sequence[common.Example],
+    key: Sequence[int],
+    args: Args,
+    teacher: common.Model | None = None,
+) -> list[list[int]]:
+    """An answer to each prompt, with its stop token if it got there. Given a `teacher`, it is drawn from m.
+
+    Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
+    """
+    limit = args.max_new_tokens
+    stop_ids = common.to_device(model.stop_ids)
+    answers = []
+    for prompts in common.split_in_step(examples, args.eval_batch_size):
+        guided = teacher.decoder(prompts, limit) if teacher else nullcontext()
+        with model.decoder(prompts, limit) as decoder, guided as guide:
+            if not prompts:  # A rank with no rows must still enter the decoders.
+                continue
+            uniform = common.uniform_numbers(prompts, key, limit)
+            for tokens in mixed_sampling_loop(decoder, guide, uniform, stop_ids, args).tolist():
+                answers.append([token for token in tokens if token >= 0])
+    return answers
+
+
+def mixed_sampling_loop(
+    decoder: common.Decoder, guide: common.Decoder | None, uniform: Tensor, stop_ids: Tensor, args: Args
+) -> Tensor:
+    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end.
+
+    `guide` is the teacher's decoder, which reads the same tokens and keeps the same rows.
+    """
+    answers = torch.full_like(uniform, -1, dtype=torch.long)
+    rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
+    running = torch.ones_like(rows, dtype=torch.bool)
+    tokens = None
+    for i in range(args.max_new_tokens):
+        logits = decoder.next_logits(tokens)
+        if guide:
+            logits = mixture(guide.next_logits(tokens), logits, args.teacher_mix)
+        tokens = decoder.call(pick, logits, decoder.history, uniform[:, i], args)  # On a GPU, this replays a graph.
+        answers[rows, i] = tokens
+        running &= torch.isin(tokens, stop_ids, invert=True)
+        kept = decoder.drop_finished(running)
+        rows, running = rows[kept], running[kept]
+        tokens, uniform = tokens[kept], uniform[kept]
+        if len(rows) == 0:
+            break
+        if guide and isinstance(kept, Tensor):  # Otherwise all have stayed.
+            guide.keep(kept)
+    ends = torch.isin(answers, stop_ids)  # A finished row may have stayed for a few more steps.
+    ends_before = ends.cumsum(1) - ends.long()
+    return answers.masked_fill(ends_before > 0, -1)
 
 
 # --- The run ---
-
-
-def _plain_text(student: common.Model, args: Args, scratch: Path) -> common.Split:
-    """In pieces as long as a prompt and an answer together. The flags that shape --train don't apply."""
-    budgets = common.DataArgs(max_prompt_length=args.max_prompt_length, max_new_tokens=args.max_new_tokens)
-    return common.load_split("train", args.plain_text, common.Encoder(student, budgets), budgets, scratch)
-
-
-def _score_baselines(
-    run: common.Run, student: common.Model, teacher: common.Model, dev: common.Split, args: Args
-) -> None:
-    scores, _ = evaluate(student, teacher, dev, args, args.generates_on_dev)
-    run.report_baseline("untrained", scores)
-    generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
-    scores, _ = evaluate(teacher, None, dev, args, generate)
-    run.report_baseline("teacher", scores)
 
 
 def main(args: Args) -> None:
@@ -490,26 +318,27 @@ def main(args: Args) -> None:
         teacher = common.Model(args.teacher, args, trained=False)
         common.pair_models(teacher, student)
         encode = common.Encoder(student, args, needs_answer=False, needs_prompt=True)
-        data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
-        plain = None
-        if args.plain_text:
-            plain = _plain_text(student, args, run.scratch)
+        plain = _plain_text(student, args, run.scratch) if args.plain_text else None
+        data = common.load_data(args, encode, run.scratch)
+        if plain:
             data.train.digest += plain.digest  # so that a resumed run refuses other text too
         round_size = args.round_batches * args.batch_size
         rounds = math.ceil(len(data.train) / round_size)  # in an epoch: enough to answer each prompt
         rows = rounds * round_size * args.passes
-        if args.check:
-            common.estimate_memory(data, student, teacher, samples=True)
+        common.estimate_memory(data, student, teacher, samples=True)
         run.begin(data, student, teacher, rows=rows)
 
         if data.train:
             common.show_example(data.train[0].with_answer([]), student.tokenizer)
-        load(teacher, args)
-        load(student, args)
+        teacher.load()
+        student.load()
+        common.check_can_stop(student, teacher, data.train)
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines and not args.no_baselines:
-            _score_baselines(run, student, teacher, data.dev, args)
+        if data.dev and run.needs_baselines:
+            run.report_baseline("untrained", *evaluate(student, teacher, data.dev, args, args.generates_on_dev))
+            generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
+            run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, generate))
 
         for step in run.steps(rows, student.weights, [optimizer], scaler):
             metrics = train_step(student, teacher, optimizer, scaler, data.train, plain, step, args, run)
@@ -521,11 +350,107 @@ def main(args: Args) -> None:
         run.save_final(student.save)
 
         if data.tests and run.best:
-            load(student, args, run.best)
+            student.load(run.best)
         for name, split in data.tests.items():
             scores, predictions = evaluate(student, teacher, split, args)
             run.report_test(name, scores, predictions)
         run.finish()
+
+
+def _plain_text(student: common.Model, args: Args, scratch: Path) -> common.Split:
+    """The flags that shape --train don't apply, except its maximum lengths."""
+    lengths = common.DataArgs(max_prompt_length=args.max_prompt_length, max_new_tokens=args.max_new_tokens)
+    return common.load_split("train", args.plain_text, common.Encoder(student, lengths), lengths, scratch)
+
+
+def evaluate(
+    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
+) -> tuple[common.Scores, list[common.Prediction]]:
+    """Cross-entropy and KL(q || p) on the references, and the metrics of the student's answers."""
+
+    def losses(s: Tensor, labels: Tensor, t: Tensor | None = None) -> dict[str, Tensor]:
+        values = {"loss": F.cross_entropy(s, labels, reduction="none")}
+        if t is not None:
+            values["divergence"] = kl(s, t)
+        return values
+
+    def sums(batch: common.Batch) -> dict[str, Tensor]:
+        t = [teacher(batch)] if teacher else []
+        return common.chunked(losses, student(batch), batch.labels, *t)
+
+    return common.evaluate(student, split, sums, sample if generate else None, args)
+
+
+# --- The same in every script: picking a token, and the optimizer ---
+
+
+def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
+    """The next token of each row: logits [B, V], the tokens so far [B, L] and a uniform number each [B] -> [B]."""
+    penalty = args.repetition_penalty
+    if penalty != 1:
+        seen = logits.gather(1, history)
+        lowered = torch.where(seen > 0, seen / penalty, seen * penalty)
+        logits = logits.scatter(1, history, lowered)
+    if args.temperature == 0:
+        return logits.argmax(-1)
+    vocabulary = logits.shape[-1]
+    if 0 < args.top_k < vocabulary:
+        least = logits.topk(args.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least, -math.inf)
+    probs = (logits / args.temperature).softmax(-1)
+    if args.top_p < 1:
+        ranked, order = probs.sort(dim=-1, descending=True, stable=True)
+        beyond = ranked.cumsum(-1) - ranked >= args.top_p  # The token that crosses the threshold stays.
+        probs = probs.scatter(1, order, ranked.masked_fill(beyond, 0))
+    cdf = probs.cumsum(-1, dtype=torch.float64)
+    drawn = uniform[:, None] * cdf[:, -1:]
+    tokens = torch.searchsorted(cdf, drawn, right=True)
+    return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
+
+
+def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
+    weights = list(weights)
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    vectors = [weight for weight in weights if weight.ndim <= 1]
+    groups = [
+        {"params": matrices, "weight_decay": args.weight_decay},
+        {"params": vectors, "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=args.betas, fused=True)
+
+
+def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
+    """At a step, counted from 1. The first step after the warm-up has the peak."""
+    warmup = int(args.warmup)
+    if args.warmup < 1:
+        warmup = round(args.warmup * total_steps)
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - 1 - warmup) / (total_steps - warmup)
+    shares = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "noam": math.sqrt(1 - progress),  # as PromptKD's code names it; not the Transformer's inverse square root
+    }
+    floor = 0.0
+    if args.schedule in ("cosine", "noam"):
+        floor = min(peak, 1e-7)
+    return floor + (peak - floor) * shares[args.schedule]
+
+
+def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: float, args: Args) -> float:
+    """Clip, step and clear the gradients. Returns their norm before clipping. The scaler acts only in fp16."""
+    weights = []
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+        weights += group["params"]
+    scaler.unscale_(optimizer)
+    norm = nn.utils.clip_grad_norm_(weights, args.clip or math.inf)
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+    return norm.item()
 
 
 if __name__ == "__main__":

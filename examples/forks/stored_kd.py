@@ -14,43 +14,36 @@ Calling a model on a batch stands for its logits, [N, V], which are too many to 
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
-import fcntl
 import gc
 import hashlib
 import json
 import math
 import os
+import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import MISSING, dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if TYPE_CHECKING or (not __package__ and find_spec("common")):
-    import common  # the file beside this one
-elif __package__ and find_spec(".common", __package__):
-    from . import common
-else:
-    from plainkd import common  # the installed package, so that a fork is one file
+try:  # the common.py beside this file, or else the installed one, so that a fork is one file
+    from common import plainkd_common as common
+except ImportError:
+    from plainkd import common  # type: ignore[no-redef]
 
-Schedule = Literal["constant", "linear", "cosine", "noam"]
 Loss = Literal["forward_kl", "reverse_kl", "jsd", "tv", "skew_kl", "skew_reverse_kl", "topk_kl"]
-Answer = Literal["text", "number", "choice", "python"]
-Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"]
 
-STORE_VERSION = 1
+STORE_VERSION = 2
 
 
 @dataclass(kw_only=True)
-class Args(common.Args):
-    student: str = common.flag(MISSING, "Hub name or folder of the student")
+class Args(common.DistillationArgs):
     # The store
     store: str = common.flag(MISSING, "folder of the teacher's scores")
     teacher: str = common.flag("", "Hub name or folder; needed only until the store is whole", free=True)
@@ -62,39 +55,11 @@ class Args(common.Args):
     beta: float = common.flag(0.5, "jsd: the teacher's weight in the mixture; 0 is forward KL, 1 reverse", high=1)
     alpha: float = common.flag(0.1, "skew_kl and skew_reverse_kl: the first argument's weight in the mixture", high=1)
     kd_ratio: float = common.flag(1.0, "r, the divergence's share", high=1)
-    # Scoring
-    answer: Answer | None = common.flag(
-        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
-    )
-    program_seconds: float = common.flag(10.0, "time limit of each program under --answer python", low=0.01)
-    best_metric: Metric = common.flag(
-        "rougeL", "the dev score that picks best/, or accuracy for values; loss and divergence skip generating"
-    )
-    no_baselines: bool = common.flag(False, "don't score the untrained student on dev", free=True)
-    # The optimizer
-    lr: float = common.flag(1e-4, "peak learning rate")
-    schedule: Schedule = common.flag("cosine", "the rate's shape after warm-up")
-    warmup: float = common.flag(0.0, "steps of linear warm-up; under 1, a share of the run")
-    weight_decay: float = common.flag(0.01, "of AdamW; biases and gains get none")
-    betas: tuple[float, float] = common.flag((0.9, 0.999), "of AdamW", high=0.999999)
-    clip: float = common.flag(1.0, "largest gradient norm; 0 is no limit")
-    # Sampling, which only scoring does
-    temperature: float = common.flag(1.0, "of sampling; 0 is greedy")
-    top_k: int = common.flag(0, "sample among the k likeliest tokens; 0 is all")
-    top_p: float = common.flag(1.0, "sample among the likeliest tokens that make up this share", low=1e-6, high=1)
-    repetition_penalty: float = common.flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
-    eval_seeds: tuple[int, ...] = common.flag((), "scores are the mean over these sampling seeds (default: --seed)")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.answer not in (None, "text") and self.best_metric == "rougeL":
-            self.best_metric = "accuracy"  # ROUGE says nothing of a value.
         if self.loss == "topk_kl" and self.store_top_k == 1:
             raise common.Mistake("--loss topk_kl is always 0 with --store-top-k 1; use 2 or more")
-
-    @property
-    def generates_on_dev(self) -> bool:
-        return self.best_metric not in ("loss", "divergence")
 
 
 # --- The buckets, and the divergences between them ---
@@ -106,9 +71,18 @@ def buckets(logits: Tensor, ids: Tensor) -> Tensor:
     return torch.cat([logits.gather(1, ids), others.logsumexp(-1, keepdim=True)], 1)
 
 
-def scores_to_store(t: Tensor, k: int, temperature: float) -> dict[str, Tensor]:
+def one_stop(logits: Tensor, stop_ids: Sequence[int]) -> Tensor:
+    """All stop tokens count as one: the first has the probability of them all."""
+    if len(stop_ids) < 2:
+        return logits
+    stops = common.to_device(stop_ids)
+    together = logits.index_select(1, stops).logsumexp(1, keepdim=True)
+    return logits.index_fill(1, stops, -1e30).index_copy(1, stops[:1], together)
+
+
+def scores_to_store(t: Tensor, k: int, temperature: float, stop_ids: Sequence[int] = ()) -> dict[str, Tensor]:
     """The teacher's likeliest tokens, [N, k], their log-probabilities, [N, k], and that of all the others, [N]."""
-    t = (t / temperature).clamp(min=-1e30)
+    t = (one_stop(t, stop_ids) / temperature).clamp(min=-1e30)
     ids = t.topk(k).indices
     log_p = buckets(t, ids).log_softmax(-1).clamp(min=-1e4)  # finite, even in float16
     return {"ids": ids, "top": log_p[:, :-1], "tail": log_p[:, -1]}
@@ -170,8 +144,10 @@ def divergence(t: Tensor, ids: Tensor, s: Tensor, args: Args) -> Tensor:
             return kl(t[:, :-1], s[:, :-1])
 
 
-def objective(s: Tensor, labels: Tensor, t: Tensor, ids: Tensor, *, args: Args) -> dict[str, Tensor]:
-    loss = args.kd_ratio * divergence(t, ids, s, args)
+def objective(
+    s: Tensor, labels: Tensor, t: Tensor, ids: Tensor, *, args: Args, stop_ids: Sequence[int] = ()
+) -> dict[str, Tensor]:
+    loss = args.kd_ratio * divergence(t, ids, one_stop(s, stop_ids), args)
     if args.kd_ratio < 1:
         loss = loss + (1 - args.kd_ratio) * F.cross_entropy(s, labels, reduction="none")
     return {"loss": loss}
@@ -185,7 +161,7 @@ def _hash(text: str) -> bytes:
 
 
 def _key(example: common.Example) -> int:
-    """A row is known by its ids, which cover the template, the budgets and the end token all at once."""
+    """A row is known by its ids, which cover the template, any truncation and the stop token all at once."""
     ids = json.dumps([example.prompt, example.answer, example.learned])
     return int.from_bytes(_hash(ids), signed=True)
 
@@ -203,7 +179,7 @@ def _index(splits: Sequence[common.Split]) -> np.ndarray:
 
 
 class Store:
-    """A folder of store.json, index.npy and scores.bin, which is scores.partial until it is whole."""
+    """A folder of store.json, index.npy, checksums.bin and scores.bin, which is scores.partial until it is whole."""
 
     trained = False  # To a run it is a frozen model, which must be the same when the run resumes.
     weights: dict[str, Tensor] = {}
@@ -213,9 +189,9 @@ class Store:
         self.name = args.store
         self.folder = Path(args.store)
         k = args.store_top_k
-        self.record = np.dtype([("ids", "<i4", (k,)), ("top", "<f2", (k,)), ("tail", "<f4")])  # of one position
         if k >= len(student.tokenizer):
             raise common.Mistake(f"--store-top-k must be under the tokenizer's {len(student.tokenizer)} tokens")
+        self.record = np.dtype([("ids", "<i4", (k,)), ("top", "<f2", (k,)), ("tail", "<f4")])  # of one position
         vocabulary = json.dumps(sorted(student.tokenizer.get_vocab().items()))
         wanted: common.Row = {"--store-top-k": k, "--kd-temperature": args.kd_temperature}
         wanted["encoder-decoder"] = student.seq2seq
@@ -225,10 +201,17 @@ class Store:
             wanted["--dtype"] = str(teacher.dtype)
 
         new: common.Row = {"format_version": STORE_VERSION, "teacher": args.teacher, "made_for": wanted}
+        if teacher:  # A student without --teacher needs these too.
+            new["pairing"] = {"chat_template": teacher.template_for(student), "context": teacher.context}
+            new["pairing"]["stop_ids"] = [token for token in teacher.stop_ids if token < len(student.tokenizer)]
         self.header = common.on_rank_zero(self._read_header) or new
+        pairing = self.header.get("pairing", {})
+        self.stop_ids: list[int] = pairing.get("stop_ids", [])
+        student.adopt(pairing.get("chat_template"), self.stop_ids)
+        student.context = min(student.context, pairing.get("context", student.context))
         for name, value in wanted.items():
-            if self.header["made_for"][name] != value:
-                made = f"{name} {self.header['made_for'][name]}, not {value}"
+            if self.header["made_for"].get(name) != value:
+                made = f"{name} {self.header['made_for'].get(name)}, not {value}"
                 raise common.Mistake(f"--store {self.name} was made for {made}. Match it, or write another")
         self.is_whole = common.on_rank_zero((self.folder / "scores.bin").exists)
         if not self.is_whole and not teacher:
@@ -237,14 +220,14 @@ class Store:
     def _read_header(self) -> common.Row:
         """Nothing, if no scores are there yet."""
         names = {path.name for path in self.folder.glob("*")}
-        has_no_scores = names <= {".lock", "index.npy", "store.json"}
+        has_no_scores = names <= {".lock", "index.npy", "store.json", "checksums.bin"}
         if has_no_scores and not self.folder.is_file():
             return {}
-        with suppress(OSError, ValueError, LookupError, TypeError):
+        with suppress(OSError, ValueError, LookupError, TypeError, EOFError):
             header = json.loads((self.folder / "store.json").read_bytes())
             if header["format_version"] > STORE_VERSION:
                 raise common.Mistake(f"--store {self.name} has format version {header['format_version']}; upgrade")
-            if "made_for" in header and np.load(self.folder / "index.npy", mmap_mode="r").ndim == 2:
+            if isinstance(header["made_for"], dict) and np.load(self.folder / "index.npy", mmap_mode="r").ndim == 2:
                 return header
         raise common.Mistake(f"--store {self.name} is damaged, or holds other files; choose another")
 
@@ -254,11 +237,7 @@ class Store:
     def begin_writing(self, index: np.ndarray, cleanup: ExitStack) -> int:
         """On rank 0: claim the folder until `cleanup` closes. Returns how many rows an earlier attempt has written."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = cleanup.enter_context((self.folder / ".lock").open("w"))
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise common.Mistake(f"another process is writing --store {self.name}; wait for it") from None
+        cleanup.enter_context(common.locked(self.folder))
         begun = self._read_header()
         if (self.folder / "scores.bin").exists() or begun not in ({}, self.header):
             raise common.Mistake(f"another process has just written to --store {self.name}; run this again")
@@ -268,22 +247,43 @@ class Store:
         if not np.array_equal(np.load(self.folder / "index.npy"), index):
             raise common.Mistake(f"--store {self.name} was begun on other rows. Finish it with those, or write another")
 
-        self.file = cleanup.enter_context((self.folder / "scores.partial").open("ab"))
-        ends = np.cumsum([0, *index[:, 1]]) * self.record.itemsize
-        done = int(np.searchsorted(ends, self.file.tell(), side="right")) - 1
-        self.file.truncate(ends[done])  # A kill may have cut the last row short.
+        self._scores_file = cleanup.enter_context((self.folder / "scores.partial").open("ab"))
+        done = self._whole_rows("scores.partial", index[:, 1])
+        self._scores_file.truncate(index[:done, 1].sum() * self.record.itemsize)  # A kill may have spoilt the rest.
+        self._checksums_file = cleanup.enter_context((self.folder / "checksums.bin").open("ab"))
+        self._checksums_file.truncate(4 * done)
         return done
 
+    def _whole_rows(self, name: str, sizes: np.ndarray) -> int:
+        """How many rows at the start of a file of scores have the CRC-32 that was stored for them."""
+        path = self.folder / "checksums.bin"
+        checksums = np.fromfile(path, "<u4") if path.exists() else np.zeros(0)
+        with (self.folder / name).open("rb") as file:
+            for row, (size, checksum) in enumerate(zip(sizes, checksums, strict=False)):
+                if zlib.crc32(file.read(size * self.record.itemsize)) != checksum:
+                    return row
+        return min(len(sizes), len(checksums))
+
+    def append(self, rows: Sequence[bytes]) -> None:
+        self._scores_file.writelines(rows)
+        self._scores_file.flush()
+        self._checksums_file.writelines(zlib.crc32(row).to_bytes(4, "little") for row in rows)
+        self._checksums_file.flush()
+
     def end_writing(self) -> None:
-        os.fsync(self.file.fileno())
+        os.fsync(self._scores_file.fileno())
+        os.fsync(self._checksums_file.fileno())
         (self.folder / "scores.partial").rename(self.folder / "scores.bin")
 
     def open(self) -> None:
         """Map the scores into memory, so that only the rows in use are read."""
         keys, sizes = np.load(self.folder / "index.npy").T
         path = self.folder / "scores.bin"
-        if path.stat().st_size != sizes.sum() * self.record.itemsize:
-            raise common.Mistake(f"{path} doesn't have the size that it was written with. Restore it, or write another")
+        is_whole = path.stat().st_size == sizes.sum() * self.record.itemsize
+        if is_whole and self.header["format_version"] > 1:  # The first had no checksums.
+            is_whole = common.on_rank_zero(partial(self._whole_rows, path.name, sizes)) == len(sizes)
+        if not is_whole:
+            raise common.Mistake(f"{path} is damaged: it isn't as it was written. Restore it, or write another store")
         self._scores = np.memmap(path, self.record, "r")
         order = keys.argsort(kind="stable")
         self._keys = keys[order]
@@ -307,13 +307,13 @@ class Store:
 
 @torch.no_grad()
 def _score_rows(
-    teacher: common.Model, examples: Sequence[common.Example], record: np.dtype, args: Args
+    teacher: common.Model, examples: Sequence[common.Example], store: Store, args: Args
 ) -> dict[int, bytes]:
     """What is stored for each example, by its place."""
-    keep = partial(scores_to_store, k=args.store_top_k, temperature=args.kd_temperature)
-    rows = {}
+    keep = partial(scores_to_store, k=args.store_top_k, temperature=args.kd_temperature, stop_ids=store.stop_ids)
+    rows = {example.place: b"" for example in examples}
     for batch in teacher.micro_batches(examples):
-        scores = np.empty(len(batch.labels), record)
+        scores = np.empty(len(batch.labels), store.record)
         for name, values in common.per_position(keep, teacher(batch)).items():
             scores[name] = values.cpu().numpy()
         start = 0
@@ -330,20 +330,147 @@ def write_store(store: Store, teacher: common.Model, splits: Sequence[common.Spl
     with ExitStack() as cleanup:
         done = common.on_rank_zero(lambda: store.begin_writing(_index(splits), cleanup))
         common.say(f"The teacher scores {sum(map(len, splits)) - done:,} rows, into {store.name}.")
-        load(teacher, args)
+        teacher.load()
         for split in splits:
             for examples in split.shares(args.eval_batch_size, start=done):
                 rows: dict[int, bytes] = {}
-                for share in common.gather(_score_rows(teacher, examples, store.record, args)):
+                for share in common.gather(_score_rows(teacher, examples, store, args)):
                     rows |= share
                 if common.rank() == 0:
-                    store.file.writelines(rows[place] for place in sorted(rows))
-                    store.file.flush()
+                    store.append([rows[place] for place in sorted(rows)])
             done = max(0, done - len(split))
         common.on_rank_zero(store.end_writing)
 
 
-# --- Sampling ---
+# --- A step ---
+
+
+def train_step(
+    student: common.Model,
+    store: Store,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    examples: Sequence[common.Example],
+    lr: float,
+    args: Args,
+) -> common.Scores:
+    batches = student.micro_batches(examples)
+    tokens = sum(common.gather(sum(batch.answer_tokens for batch in batches)))
+    # Gradients are averaged over the ranks, so dividing by this makes a loss the mean over all the step's tokens.
+    tokens_per_rank = tokens / common.world_size()
+
+    losses = partial(objective, args=args, stop_ids=store.stop_ids)
+    sums = common.Sums()
+    for batch in student.accumulate(batches):
+        t, ids = store(batch)
+        s = student(batch, dropout=True)
+        loss = common.chunked(losses, s, batch.labels, t, ids)["loss"]
+        loss = loss + s.balancing_loss  # 0, unless the student is a mixture of experts
+        scaler.scale(loss / tokens_per_rank).backward()  # Here DDP or FSDP averages the gradients over the ranks.
+        sums.add(loss=loss)
+    grad_norm = update(optimizer, scaler, lr, args)
+
+    return {"loss": common.sum_over_ranks(sums)["loss"] / tokens, "lr": lr, "grad_norm": grad_norm, "tokens": tokens}
+
+
+# --- The run ---
+
+
+def main(args: Args) -> None:
+    with common.Run("stored_kd", args) as run:
+        student = common.Model(args.student, args, seq2seq=None)
+        student.width = len(student.tokenizer)  # Heads are padded to many widths, and one store serves them all.
+        teacher = _teacher_of(student, args) if args.teacher else None
+        store = Store(student, teacher, args)
+        encode = common.Encoder(student, args, needs_prompt=student.seq2seq)
+        data = common.load_data(args, encode, run.scratch)
+        splits = [split for split in (data.train, data.dev) if split]
+        if store.is_whole:
+            store.open()
+            _check_rows(store, data.train)
+        elif not data.train:
+            raise common.Mistake("--steps 0 reads no training rows. To write a store and stop, give --only-store")
+        elif args.check and teacher:
+            positions = _index(splits)[:, 1].sum()
+            common.say(f"The store would take {positions * store.record.itemsize / 1e6:,.1f} MB.")
+            gib = sum(weight.nbytes for weight in teacher.all_weights.values()) / 2**30
+            common.say(f"While it is written, the teacher's weights take {gib:,.1f} GiB. The estimate is of training.")
+        common.estimate_memory(data, student)
+        run.begin(data, student, store)
+
+        if teacher and not store.is_whole:
+            write_store(store, teacher, splits, args)
+            store.open()
+        del teacher
+        gc.collect()  # Its modules refer to each other, so its memory isn't freed before this.
+        if args.only_store:
+            common.say(f"{store.name} is whole. To train from it, drop --only-store.")
+            return
+        if data.train:
+            common.show_example(data.train[0], student.tokenizer)
+        student.load()
+        optimizer = adamw(student.weights.values(), args)
+        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
+        on_dev = store if data.dev and not store.missing_rows(data.dev) else None  # Otherwise there is no divergence.
+        if data.dev and run.needs_baselines:
+            run.report_baseline("untrained", *evaluate(student, on_dev, data.dev, args, args.generates_on_dev))
+
+        for step in run.steps(len(data.train), student.weights, [optimizer], scaler):
+            examples = data.train.step_share(step, args)
+            lr = learning_rate(args.lr, step, run.total_steps, args)
+            metrics = train_step(student, store, optimizer, scaler, examples, lr, args)
+            run.log(step, metrics)
+            if data.dev and run.eval_due(step):
+                scores, predictions = evaluate(student, on_dev, data.dev, args, args.generates_on_dev)
+                run.report_dev(step, scores, predictions, args.best_metric, student.save)
+            run.checkpoint(step)
+        run.save_final(student.save)
+
+        if data.tests and run.best:
+            student.load(run.best)
+        for name, split in data.tests.items():
+            scores, predictions = evaluate(student, None, split, args)
+            run.report_test(name, scores, predictions)
+        run.finish()
+
+
+def _teacher_of(student: common.Model, args: Args) -> common.Model:
+    teacher = common.Model(args.teacher, args, trained=False, seq2seq=None)
+    stand_in = common.Model(args.student, args, seq2seq=None)  # The student would keep its pair in memory.
+    common.pair_models(teacher, stand_in)
+    teacher.width = student.width
+    return teacher
+
+
+def _check_rows(store: Store, train: common.Split) -> None:
+    """Refuse rows that the teacher hasn't scored, before the first step."""
+    missing = common.on_rank_zero(partial(store.missing_rows, train))
+    if missing:
+        raise common.Mistake(
+            f"--store {store.name} lacks {len(missing):,} of the {len(train):,} training examples, such as that of "
+            f"row {train[missing[0]].index + 1:,}. Give the rows, template and maximum lengths that it was written with"
+        )
+
+
+def evaluate(
+    student: common.Model, store: Store | None, split: common.Split, args: Args, generate: bool = True
+) -> tuple[common.Scores, list[common.Prediction]]:
+    """Cross-entropy and the buckets' divergence on the references, and the metrics of the student's answers."""
+
+    def losses(s: Tensor, labels: Tensor, *stored: Tensor) -> dict[str, Tensor]:
+        values = {"loss": F.cross_entropy(s, labels, reduction="none")}
+        if store:
+            t, ids = stored
+            values["divergence"] = divergence(t, ids, one_stop(s, store.stop_ids), args)
+        return values
+
+    def sums(batch: common.Batch) -> dict[str, Tensor]:
+        return common.chunked(losses, student(batch), batch.labels, *(store(batch) if store else ()))
+
+    return common.evaluate(student, split, sums, sample if generate else None, args)
+
+
+# --- The same in every script: sampling and the optimizer ---
 
 
 def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
@@ -370,8 +497,8 @@ def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor
     return tokens[:, 0].clamp(max=vocabulary - 1)  # only reached by NaN, which the loss then reports
 
 
-def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
-    """The sampling loop: a uniform number for each row and step, [B, steps] -> a token for each, or -1 past the end."""
+def sampling_loop(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, args: Args) -> Tensor:
+    """From a uniform number for each row and step, [B, steps], to a token for each, or -1 past an answer's end."""
     answers = torch.full_like(uniform, -1, dtype=torch.long)
     rows = torch.arange(len(answers), device=answers.device)  # those that are still in the decoder
     running = torch.ones_like(rows, dtype=torch.bool)
@@ -392,30 +519,14 @@ def _write_answers(decoder: common.Decoder, uniform: Tensor, stop_ids: Tensor, a
 
 
 def sample(model: common.Model, examples: Sequence[common.Example], key: Sequence[int], args: Args) -> list[list[int]]:
-    """An answer to each prompt, with its end token if it got there.
-
-    Each row draws from random numbers of its own, so its answer doesn't depend on its neighbours or on the ranks.
-    """
-    limit = args.max_new_tokens
+    """An answer to each prompt, with its stop token if it got there. It doesn't depend on the other rows or ranks."""
+    uniform = common.uniform_numbers(examples, key, args.max_new_tokens)
     stop_ids = common.to_device(model.stop_ids)
-    answers = []
-    for prompts, decoder in model.decoders(examples, limit):  # all at once, if their cache fits in memory
-        draws = [np.random.default_rng([prompt.place, *key]).random(limit) for prompt in prompts]
-        uniform = common.to_device(np.array(draws), torch.float64)
-        for tokens in _write_answers(decoder, uniform, stop_ids, args).tolist():
-            answers.append([token for token in tokens if token >= 0])
+    answers: list[list[int]] = []
+    for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
+        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
     return answers
-
-
-# --- Training ---
-
-
-def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights, or those saved in `folder`, and spread it over the ranks."""
-    if args.parallel == "fsdp":
-        model.load_with_fsdp(folder)  # fully_shard on every layer: each rank holds a part of each weight
-    else:
-        model.load_with_ddp(folder)  # DistributedDataParallel: each rank holds a copy
 
 
 def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
@@ -430,7 +541,7 @@ def adamw(weights: Iterable[Tensor], args: Args) -> torch.optim.AdamW:
 
 
 def learning_rate(peak: float, step: int, total_steps: int, args: Args) -> float:
-    """The rate at a step, counted from 1. The first step after the warm-up has the full rate."""
+    """At a step, counted from 1. The first step after the warm-up has the peak."""
     warmup = int(args.warmup)
     if args.warmup < 1:
         warmup = round(args.warmup * total_steps)
@@ -461,157 +572,6 @@ def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: f
     scaler.update()
     optimizer.zero_grad()
     return norm.item()
-
-
-def train_step(
-    student: common.Model,
-    store: Store,
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.amp.GradScaler,
-    examples: Sequence[common.Example],
-    lr: float,
-    args: Args,
-) -> common.Scores:
-    batches = student.micro_batches(examples)
-    tokens = sum(common.gather(sum(batch.answer_tokens for batch in batches)))
-    # Gradients are averaged over the ranks, so dividing by this makes a loss the mean over all the step's tokens.
-    tokens_per_rank = tokens / common.world_size()
-
-    losses = partial(objective, args=args)
-    sums = common.Sums()
-    for batch in student.accumulate(batches):
-        t, ids = store(batch)
-        s = student(batch, dropout=True)
-        loss = common.chunked(losses, s, batch.labels, t, ids)["loss"]
-        loss = loss + s.balancing_loss  # 0, unless the student is a mixture of experts
-        scaler.scale(loss / tokens_per_rank).backward()  # Here DDP or FSDP averages the gradients over the ranks.
-        sums.add(loss=loss)
-    grad_norm = update(optimizer, scaler, lr, args)
-
-    return {"loss": common.sum_over_ranks(sums)["loss"] / tokens, "lr": lr, "grad_norm": grad_norm, "tokens": tokens}
-
-
-# --- Scoring ---
-
-
-def predict(model: common.Model, examples: Sequence[common.Example], args: Args) -> list[common.Prediction]:
-    """The model's answer to each prompt under each of --eval-seeds, with its scores."""
-    prompts = [example for example in examples if "text" not in example.row]  # Plain text asks nothing.
-    predictions = []
-    for seed in args.eval_seeds or [args.seed]:
-        answers = sample(model, prompts, (seed, 0), args)
-        scored = map(partial(common.predict, model=model, seed=seed), prompts, answers)
-        predictions += common.judge_all(list(scored), prompts, args)
-    return predictions
-
-
-def _scoring_losses(s: Tensor, labels: Tensor, *stored: Tensor, args: Args) -> dict[str, Tensor]:
-    scores = {"loss": F.cross_entropy(s, labels, reduction="none")}
-    if stored:
-        t, ids = stored
-        scores["divergence"] = divergence(t, ids, s, args)
-    return scores
-
-
-@torch.no_grad()
-def evaluate(
-    student: common.Model, store: Store | None, split: common.Split, args: Args, generate: bool = True
-) -> tuple[common.Scores, list[common.Prediction]]:
-    """Cross-entropy and the buckets' divergence on the references, and the scores of the student's answers."""
-    losses = partial(_scoring_losses, args=args)
-    sums = common.Sums()
-    predictions = []
-    for examples in split.shares(args.eval_batch_size):
-        for batch in student.micro_batches(list(filter(_size, examples))):
-            stored = store(batch) if store else ()
-            values = common.chunked(losses, student(batch), batch.labels, *stored)
-            sums.add(**values, tokens=batch.answer_tokens)
-        if generate:
-            predictions += predict(student, examples, args)
-    predictions = common.gather_predictions(predictions)
-    scores = common.token_means(sums) | common.mean_scores(predictions)
-    return {"count": len(split)} | scores, predictions
-
-
-# --- The run ---
-
-
-def _teacher_of(student: common.Model, args: Args) -> common.Model:
-    teacher = common.Model(args.teacher, args, trained=False, seq2seq=None)
-    stand_in = common.Model(args.student, args, seq2seq=None)  # The student would keep its pair in memory.
-    common.pair_models(teacher, stand_in)
-    teacher.width = student.width
-    return teacher
-
-
-def _open_for(store: Store, data: common.Data) -> None:
-    """Refuse rows that the teacher hasn't scored, before the first step."""
-    store.open()
-    for name, split in {"train": data.train, "dev": data.dev}.items():
-        missing = common.on_rank_zero(partial(store.missing_rows, split)) if split else []
-        if split and missing:
-            raise common.Mistake(
-                f"--store {store.name} lacks {len(missing):,} of the {len(split):,} {name} examples, such as that of "
-                f"row {split[missing[0]].index + 1:,}. Give the rows, template and budgets that it was written with"
-            )
-
-
-def main(args: Args) -> None:
-    with common.Run("stored_kd", args) as run:
-        student = common.Model(args.student, args, seq2seq=None)
-        student.width = len(student.tokenizer)  # Heads are padded to many widths, and one store serves them all.
-        teacher = _teacher_of(student, args) if args.teacher else None
-        store = Store(student, teacher, args)
-        encode = common.Encoder(student, args, needs_prompt=student.seq2seq)
-        data = common.load_data(args, encode, run.scratch, sample="instructions.jsonl")
-        splits = [split for split in (data.train, data.dev) if split]
-        if store.is_whole:
-            _open_for(store, data)
-        elif not data.train:
-            raise common.Mistake("--steps 0 reads no training rows. To write a store and stop, give --only-store")
-        elif args.check and teacher:
-            positions = _index(splits)[:, 1].sum()
-            common.say(f"The store would take {positions * store.record.itemsize / 1e6:,.1f} MB.")
-            gib = sum(weight.nbytes for weight in teacher.all_weights.values()) / 2**30
-            common.say(f"While it is written, the teacher's weights take {gib:,.1f} GiB. The estimate is of training.")
-        if args.check:
-            common.estimate_memory(data, student)
-        run.begin(data, student, store)
-
-        if teacher and not store.is_whole:
-            write_store(store, teacher, splits, args)
-            store.open()
-        del teacher
-        gc.collect()  # Its modules refer to each other, so its memory isn't freed before this.
-        if args.only_store:
-            common.say(f"{store.name} is whole. To train from it, drop --only-store.")
-            return
-        if data.train:
-            common.show_example(data.train[0], student.tokenizer)
-        load(student, args)
-        optimizer = adamw(student.weights.values(), args)
-        scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines and not args.no_baselines:
-            scores, _ = evaluate(student, store, data.dev, args, args.generates_on_dev)
-            run.report_baseline("untrained", scores)
-
-        for step in run.steps(len(data.train), student.weights, [optimizer], scaler):
-            examples = data.train.step_share(step, args)
-            lr = learning_rate(args.lr, step, run.total_steps, args)
-            metrics = train_step(student, store, optimizer, scaler, examples, lr, args)
-            run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, store, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, student.save)
-            run.checkpoint(step)
-        run.save_final(student.save)
-
-        if data.tests and run.best:
-            load(student, args, run.best)
-        for name, split in data.tests.items():
-            scores, predictions = evaluate(student, None, split, args)
-            run.report_test(name, scores, predictions)
-        run.finish()
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from workload import DEVICE, DTYPE, PRECISION, WARM_UP_STEPS, prompts
 sys.path.insert(0, str(Path(__file__).parents[2]))
 import common
 import promptkd
-from _common.models.network import layers
+from _common.model.forward import layers
 
 PARTS = {
     "Sampling": (promptkd, "sample"),

@@ -29,8 +29,8 @@ import helpers
 from bench.small_models import CAUSAL, SEQ2SEQ, auto_class, small_model
 
 import common
-from _common.args import Place
-from _common.models.projections import Projections
+from _common.flags import Place
+from _common.tuning.projections import Projections
 
 WITH_IMAGES = ["llava", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"]  # Only these of the many are tried.
 STEPS = 4

@@ -14,9 +14,9 @@ import common
 import promptkd
 import seq2seq_ft
 from _common.models import decoder_supply
-from _common.models.cache import Cache
-from _common.models.graphs import GraphDecoder, Graphs
-from _common.models.memory import cache_bytes_per_token
+from _common.decoding.kv_cache import Cache
+from _common.decoding.cuda_graphs import GraphDecoder, Graphs
+from _common.model.memory import cache_bytes_per_token
 
 slow = pytest.mark.slow
 EXAMPLES = examples_of(random_rows(12))

@@ -10,9 +10,9 @@ from helpers import examples_of, load, random_rows
 
 import common
 from _common.models import attention, cache, fast_paths, graphs
-from _common.models.decoding import OwnCacheDecoder, SlotDecoder
-from _common.models.fast_paths import Decoding
-from _common.models.network import Paths
+from _common.decoding.decoders import OwnCacheDecoder, SlotDecoder
+from _common.model.probes import Decoding
+from _common.model.forward import Paths
 
 slow = pytest.mark.slow
 

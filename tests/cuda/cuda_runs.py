@@ -11,9 +11,9 @@ from helpers import ROOT, metrics, random_rows, ranking_rows, run, weights, writ
 
 import common
 import promptkd
-from _common.models.decoding import OwnCacheDecoder
-from _common.models.fast_paths import Decoding
-from _common.models.network import Paths
+from _common.decoding.decoders import OwnCacheDecoder
+from _common.model.probes import Decoding
+from _common.model.forward import Paths
 
 slow = pytest.mark.slow
 two_ranks = pytest.mark.two_ranks

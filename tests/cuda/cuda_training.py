@@ -8,7 +8,7 @@ from helpers import dense_logits, examples_of, labels_of, load, random_rows, ref
 
 import common
 from _common.models import head
-from _common.models.attention import PackedRows
+from _common.model.packed_attention import PackedRows
 
 EXAMPLES = examples_of(random_rows(6))
 LAYERS = 2

@@ -6,9 +6,9 @@ from unittest import mock
 
 import torch
 
-from _common.models.fast_paths import Decoding
-from _common.models.graphs import GraphDecoder
-from _common.models.network import Paths
+from _common.model.probes import Decoding
+from _common.decoding.cuda_graphs import GraphDecoder
+from _common.model.forward import Paths
 
 SIMULATED = "simulated_cuda.on_import" in sys.modules
 EVERY_PATH = Paths(head=True, packed=True, flash=True)

@@ -10,8 +10,8 @@ import toy
 from helpers import read_lines, results
 from processes import assert_identical, snapshot
 
-from _common.runs.best import Best
-from _common.runs.tracking import Log
+from _common.run.best import Best
+from _common.run.log import Log
 
 
 def best_step(out):

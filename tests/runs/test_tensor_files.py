@@ -12,7 +12,7 @@ import toy
 
 import common
 from _common.disk import checksum
-from _common.runs.tensor_files import load_tensors, save_tensors
+from _common.run.checkpoints import load_tensors, save_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing checkpoint")
 

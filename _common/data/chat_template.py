@@ -1,0 +1,222 @@
+"""A chat template, and what it does with each part of a conversation, which is found by trying it."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from datetime import date
+from typing import Any
+
+from ..errors import Mistake
+from ..flags import DataArgs
+from ..types import Row
+from .messages import without
+from .prompt_formats import PLAIN_TEMPLATE
+from .token_ids import ids_of, shared_length
+
+THINK, END_THINK = "<think>", "</think>"
+
+_DATE_CODES = ("Y", "y", "m", "-m", "d", "-d", "e", "B", "b", "A", "a", "j", "F", "D", "x", "H", "M", "S", "T")
+
+# Each text of these turns is one that no template holds, so it shows where the template puts it.
+_SYSTEM = {"role": "system", "content": "zq9system"}
+_ASKED = {"role": "user", "content": "zq1asked"}
+_REPLY = {"role": "assistant", "content": "zq2reply"}
+_NEXT = {"role": "user", "content": "zq3next"}
+_THOUGHT = "zq4thought"
+_RESULT = {"role": "tool", "name": "zq5tool", "tool_call_id": "zq6callid", "content": "zq7result"}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_TOOLS = [{"type": "function", "function": {"name": "zq5tool", "description": "x", "parameters": _PARAMETERS}}]
+
+
+def _call(arguments: Any) -> Row:
+    call = {"type": "function", "id": "zq6callid", "function": {"name": "zq5tool", "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _after(text: str, marker: str, until: str = "\0") -> str:
+    return text.partition(marker)[2].partition(until)[0]
+
+
+def parting(first: str, second: str) -> int:
+    """Where two texts part ways, which is never within a marker: <think> and </think> only begin alike."""
+    shared = shared_length(first, second)
+    for marker in re.finditer(r"<[^<>\s]+>", first):
+        if marker.start() < shared < marker.end():
+            return marker.start()
+    return shared
+
+
+def _variables(pairs: tuple[str, ...]) -> Row:
+    """A value is JSON if it can be, so that `false` is false."""
+    variables = {}
+    for pair in pairs:
+        name, _, text = pair.partition("=")
+        variables[name.strip()] = text
+        with suppress(ValueError):
+            variables[name.strip()] = json.loads(text.lower() if text in ("True", "False") else text)
+    return variables
+
+
+def _clock(day: str) -> str:
+    """Jinja that hides the clock which transformers gives to templates behind one that stands still."""
+    fixed = date.fromisoformat(day) if day else date.today()
+    filters = [f' | replace("%{code}", "{fixed.strftime("%" + code)}")' for code in _DATE_CODES]
+    return "{% macro strftime_now(form) %}{{ form" + "".join(filters) + " }}{% endmacro %}\n"
+
+
+class Template:
+    """`name` is the model's, for messages. `end_ids` are the known stop tokens, and `variables` a row's own."""
+
+    def __init__(self, name: str, tokenizer: Any, args: DataArgs, end_ids: list[int], variables: Row) -> None:
+        self.name = name
+        self.tokenizer = tokenizer
+        self.variables = _variables(args.chat_variables) | variables
+        self._clock = _clock(args.template_date)
+        added = tokenizer.added_tokens_decoder.items()
+        self._markers = {index: token.content for index, token in added if token.content.strip()}
+        if tokenizer.unk_token_id not in end_ids:  # GPT-2 has one token for both.
+            self._markers.pop(tokenizer.unk_token_id, None)
+        self.end_ids = [index for index in end_ids if index in self._markers]
+        self.shows_system = _SYSTEM["content"] in self._try([_SYSTEM, _ASKED], cued=True)
+        self._try_a_reply()
+        self._try_thoughts()
+        self._try_tools()
+        self.ends = [self._markers[index] for index in self.end_ids]  # as text
+
+    def source(self, tools: list[Row] | None = None) -> str:
+        source = PLAIN_TEMPLATE
+        if self.tokenizer.chat_template:
+            source = self.tokenizer.get_chat_template(tools=tools)
+        return self._clock + source if "strftime_now" in source else source
+
+    def render(self, turns: list[Row], tools: list[Row] | None = None, cued: bool = False) -> str:
+        """`cued` adds the generation prompt."""
+        messages = []
+        for turn in turns:
+            message = without(turn, "loss")
+            if "reasoning_content" in turn:
+                message["thinking"] = turn["reasoning_content"]  # gpt-oss's name for it
+            messages.append(message)
+        try:
+            options = {"tools": tools, "chat_template": self.source(tools), "add_generation_prompt": cued}
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **self.variables)
+        except Exception as error:
+            raise Mistake(f"the chat template of {self.name} refuses this conversation: {error}") from None
+
+    def _try(self, turns: list[Row], tools: list[Row] | None = None, cued: bool = False) -> str:
+        with suppress(Mistake):
+            return self.render(turns, tools, cued)
+        return ""
+
+    def _markers_in(self, text: str) -> list[int]:
+        return [index for index in ids_of(self.tokenizer, text) if index in self._markers]
+
+    def _through(self, text: str, index: int | None) -> str:
+        """The text as far as a marker, or with none, as far as its last word."""
+        if index is None:
+            return text.rstrip()
+        before, marker, _ = text.partition(self._markers[index])
+        return before + marker
+
+    def _try_a_reply(self) -> None:
+        prompt = self._try([_ASKED], cued=True)
+        finished = self._try([_ASKED, _REPLY])
+        self.shows_text = _ASKED["content"] in prompt and _REPLY["content"] in finished
+        self.lead = _after(prompt, _ASKED["content"])  # from the user's last word to where sampling starts
+        before_reply = _after(finished, _ASKED["content"], _REPLY["content"])
+        self.opening = before_reply[parting(self.lead, before_reply) :]  # what a reply has before its text
+
+        last = _after(finished, _REPLY["content"])
+        earlier = _after(self._try([_ASKED, _REPLY, _NEXT]), _REPLY["content"], _NEXT["content"])
+        closers = self._markers_in(last)
+        shared = self._markers_in(last[: shared_length(last, earlier)])
+        if shared and last != self.lead:  # Some close a turn twice. Some always add the next turn's header.
+            closers = shared[-1:]
+        self._next_turn_closes = not last.strip()
+        if self._next_turn_closes:  # GLM's reply ends with <|user|>.
+            closers = self._markers_in(earlier)
+        self.end_of_turn: int | None = closers[0] if closers else None
+        self.closing = self._through(last, self.end_of_turn)  # what a reply has after its text
+        if self.end_of_turn is not None:
+            self._add_end(self.end_of_turn)
+
+        # An earlier reply may end otherwise than the last one does.
+        self.earlier_closing = self.closing if earlier.startswith(self.closing) else ""
+        self._earlier_end = None
+        if self.closing and not self.earlier_closing and self._markers_in(earlier):
+            self._earlier_end = self._markers_in(earlier)[0]
+            self.earlier_closing = self._through(earlier, self._earlier_end)
+
+    def _add_end(self, index: int) -> None:
+        if index not in self.end_ids:
+            self.end_ids.append(index)
+
+    def _try_thoughts(self) -> None:
+        text = self._try([_ASKED, _REPLY | {"reasoning_content": _THOUGHT}])
+        self.shows_thoughts = _THOUGHT in text
+        self.before_thought = _after(text, _ASKED["content"], _THOUGHT).removeprefix(self.lead)
+        self.after_thought = _after(text, _THOUGHT, _REPLY["content"])
+        if self._earlier_end is not None and self._earlier_end not in self._markers_in(self.after_thought):
+            self._add_end(self._earlier_end)  # In gpt-oss it also ends a thought, and sampling must go on.
+
+        self.opened_thought = ""  # the end of the generation prompt, if that opens a thought
+        if self.lead.rstrip().endswith(THINK):
+            self.opened_thought = self.lead[self.lead.rindex(THINK) :]
+        content = f"{THINK}\n{_THOUGHT}\n{END_THINK}\n\n{_REPLY['content']}"
+        text = _after(self._try([_ASKED, _REPLY | {"content": content}]), _ASKED["content"])
+        self.doubles_thoughts = text.count(END_THINK) > 1
+
+    def _try_tools(self) -> None:
+        self.shows_tools = "zq5tool" in self._try([_ASKED], _TOOLS, cued=True)
+        self.arguments = None  # the type in which the template takes a call's arguments, if it shows calls
+        call = _REPLY
+        for arguments in ('{"x": "zq8value"}', {"x": "zq8value"}):
+            if "zq8value" in self._try([_ASKED, _call(arguments)], _TOOLS):
+                self.arguments = type(arguments)
+                call = _call(arguments)
+        answered = self._try([_ASKED, call, _RESULT], _TOOLS, cued=True)
+        self.shows_results = _RESULT["content"] in answered
+
+        self.end_of_call = self.end_of_turn
+        last = _after(self._try([_ASKED, call], _TOOLS), "zq8value")
+        closers = self._markers_in(last)
+        if not self.arguments or not set(closers).isdisjoint(self.end_ids):
+            return
+        closers = closers[-1:] if self.end_of_turn is not None else []
+        if self._next_turn_closes:
+            closers = self._markers_in(_after(answered, "zq8value")[len(last) :])
+        if closers:
+            self.end_of_call = closers[0]
+            self._add_end(closers[0])
+
+    def text_of_reply(self, text: str) -> str:
+        """What a model wrote, less what stands around every reply. A thought that the prompt opened is made whole."""
+        closing = self.closing
+        for end in self.ends:
+            closing = closing.replace(end, "")
+            text = text.removesuffix(end)
+        if closing.strip():
+            text = text.removesuffix(closing)
+        if self.opening.strip() and text.startswith(self.opening):
+            return text.removeprefix(self.opening)
+        if END_THINK in text and THINK not in text:
+            return self.opened_thought + text
+        return text
+
+    def turn_of(self, text: str) -> Row:
+        """A reply's text as a turn. A thought in markers that only this template knows gets a field of its own."""
+        is_marked = self.shows_thoughts and self.before_thought.strip() and END_THINK not in self.after_thought
+        if not is_marked or not text.startswith(self.before_thought):
+            return {"role": "assistant", "content": text}
+        thought, _, content = text.removeprefix(self.before_thought).partition(self.after_thought)
+        return {"role": "assistant", "content": content, "reasoning_content": thought}
+
+    def behaviour(self) -> list[Any]:
+        """All that decides the text of a conversation."""
+        return [self.source(), self.source(_TOOLS), self.variables, self.sample()]
+
+    def sample(self) -> str:
+        """The prompt of a short conversation."""
+        return self._try([_ASKED, _REPLY, _NEXT], cued=True)

@@ -1,0 +1,328 @@
+"""From a row to the token ids of its prompt and answer, truncated only by the context or a given maximum length."""
+
+from __future__ import annotations
+
+import copy
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import chain
+
+from ..errors import Mistake
+from ..flags import UNLIMITED, DataArgs
+from ..types import Row
+from .batch import Example, remove_middle
+from .chat import Chat
+from .chat_template import END_THINK
+from .layouts import Reading, read_row, unread_fields
+from .messages import calls_in_text, instruction_as_turns, is_empty, is_learnt, with_numbers, without
+from .prompt_formats import ALPACA_TEMPLATE, ASK_FOR_VALUE, COT, OURS, alpaca_prompt
+from .token_ids import framed, ids_after, ids_of, shared_length
+from .tokenizer import Tokens
+
+Encode = Callable[[Row, bool, Counter[str]], list[Example]]
+
+# Notes that `stats` reads, where it prints the others as they are.
+UNREAD = "unread field "
+TOTAL, KEPT, LOST_TO_CONTEXT = "answer tokens", "answer tokens kept", "answer tokens lost to the context"
+
+
+@dataclass
+class Encoder:
+    """Turns a row into the ids that the model will meet in use. An example's `row` is itself a row that it reads."""
+
+    model: Tokens
+    args: DataArgs
+    needs_answer: bool = True  # to train on a row
+    needs_prompt: bool = False  # refuse rows of plain text
+
+    def __post_init__(self) -> None:
+        self.args = copy.copy(self.args)  # `load_data` will put the sampling limit into the script's own.
+
+    def __call__(self, row: Row, training: bool, notes: Counter[str]) -> list[Example]:
+        """The row's examples: one, or none if it is dropped, or a long text's pieces. `notes` counts the losses."""
+        reading = read_row(row, self.args, training and self.needs_answer)
+        finished = str(row.get("unfinished")).lower() != "true"
+        if "text" in reading.standard:
+            examples = self._pieces(reading, training, finished, notes)
+        else:
+            examples = self._answered(reading, training, finished, notes)
+
+        columns = with_numbers(without(row, *reading.read))
+        for name in unread_fields(reading, columns, self.args):
+            notes[UNREAD + name] += 1
+        if len(examples) > 1:  # Each piece of a long text would otherwise have a copy of any equally long field.
+            columns = {name: value for name, value in columns.items() if len(str(value)) <= 1000}
+        for example in examples:
+            example.columns = columns
+        return examples
+
+    def _answered(self, reading: Reading, training: bool, finished: bool, notes: Counter[str]) -> list[Example]:
+        composed = compose(reading, self.model, finished)
+        example = composed.example
+        learns = training and self.needs_answer
+        if learns and not example.answer and not example.learned:
+            notes["dropped for having no answer to learn"] += 1
+            return []
+        worth = _tokens_with_loss if learns else _one  # Where no reference is trained, each prompt counts as one.
+        total = worth(example)
+        notes[TOTAL] += total
+
+        if not self._fits(example):
+            cause = "the context" if self._longest_prompt < self.args.max_prompt_length else "--max-prompt-length"
+            kept = 0
+            if not training or self.model.seq2seq:
+                notes[f"with the prompt's middle removed to fit {cause}"] += 1
+                room = self.model.context if self.model.seq2seq else self.model.context * 3 // 4
+                remove_middle(example, room if cause == "the context" else self.args.max_prompt_length)
+            elif shorter := self._first_turns(composed):
+                notes[f"truncated at a turn to fit {cause}"] += 1
+                composed, example = shorter, shorter.example
+                kept = min(total, worth(example))
+            else:
+                notes[f"dropped for a prompt that doesn't fit {cause}"] += 1
+            if cause == "the context":
+                notes[LOST_TO_CONTEXT] += total - kept
+            if not self._fits(example):
+                return []
+
+        capped = min(len(example.answer), self.args.max_new_tokens)
+        length = min(capped, self.model.room_after(example))
+        if length < len(example.answer):
+            notes["with the answer truncated"] += 1
+            notes[LOST_TO_CONTEXT] += (capped - length) * learns
+            del example.answer[length:]
+        if not example.answer and not example.references:
+            notes["with no answer"] += 1
+        notes.update(composed.notes)
+        notes[KEPT] += _tokens_with_loss(example) * learns
+        return [example]
+
+    @property
+    def _longest_prompt(self) -> int:
+        """In a decoder it must leave room for a token of the answer."""
+        return min(self.args.max_prompt_length, self.model.context - (not self.model.seq2seq))
+
+    def _fits(self, example: Example) -> bool:
+        return len(example.prompt) + len(example.cue) <= self._longest_prompt
+
+    def _first_turns(self, whole: Composed) -> Composed | None:
+        """A conversation as far as its last reply whose prompt fits, which becomes the answer."""
+        standard = whole.example.row
+        turns = turns_of(standard, self.model)
+        others = without(standard, "messages", "instruction", "input", "system", "history", "value")
+        for number, places in reversed(whole.replies.items()):
+            reply = turns[number]
+            if places.start > self._longest_prompt or is_empty(reply):
+                continue
+            reading = Reading({"messages": turns[:number]} | others, [reply["content"]], reply)
+            composed = compose(reading, self.model)
+            if self._fits(composed.example):
+                return composed
+        return None
+
+    def _pieces(self, reading: Reading, training: bool, finished: bool, notes: Counter[str]) -> list[Example]:
+        """Plain text, in pieces that fit the context. Each token but the first is an answer in one."""
+        if self.needs_prompt:
+            raise Mistake("a row of plain `text` has no prompt to answer; try --columns prompt=text")
+        model = self.model
+        text, has_end = ends_once(model, "".join(reading.answers))
+        ids = framed(ids_of(model.tokenizer, text), model.start_ids, [])
+        if finished and not has_end:
+            ids.append(model.tokenizer.eos_token_id)
+        is_empty_text = not reading.answers or len(ids) < 2
+        if is_empty_text and training:
+            notes["dropped for having no answer to learn"] += 1
+            return []
+        if is_empty_text:
+            notes["with no answer"] += 1
+            return [Example([model.tokenizer.eos_token_id], [], row=reading.standard)]
+
+        caps = [cap for cap in (self.args.max_prompt_length, self.args.max_new_tokens) if cap < UNLIMITED]
+        size = max(2, min(model.context, sum(caps) or UNLIMITED))
+        pieces: list[Example] = []
+        first = 1
+        while first < len(ids):
+            prompt = [ids[first - 1]]
+            if pieces and len(model.start_ids) + 1 < size:
+                prompt = model.start_ids + prompt
+            answer = ids[first : first + size - len(prompt)]
+            pieces.append(Example(prompt, answer, row=reading.standard))
+            first += len(answer)
+        if len(pieces) > 1:
+            notes["long texts split into pieces"] += 1
+        notes.update({TOTAL: len(ids) - 1, KEPT: (len(ids) - 1) * training})
+        return pieces
+
+
+def _tokens_with_loss(example: Example) -> int:
+    return len(example.learned) + len(example.answer)
+
+
+def _one(_: Example) -> int:
+    return 1
+
+
+# --- The whole ids of a row ---
+
+
+@dataclass
+class Composed:
+    example: Example
+    replies: dict[int, range] = field(default_factory=dict)  # the places of each earlier reply, by its turn's number
+    notes: Counter[str] = field(default_factory=Counter)
+
+
+def turns_of(standard: Row, model: Tokens) -> list[Row]:
+    """A standard prompt as a conversation, if that is how the model reads it."""
+    template = str(model.tokenizer.chat_template or "")
+    if "messages" in standard:
+        return standard["messages"]
+    if "instruction" not in standard or not template or ALPACA_TEMPLATE in template:
+        return []
+    turns = instruction_as_turns(standard)
+    if "asks_for_value" in standard and OURS not in template:
+        turns[-1]["content"] += f"\n\n{ASK_FOR_VALUE}"
+    return turns
+
+
+def compose(reading: Reading, model: Tokens, finished: bool = True) -> Composed:
+    """An answer that isn't `finished` gets no end token."""
+    turns = turns_of(reading.standard, model)
+    if turns:
+        composed = _compose_chat(reading, turns, model, finished)
+    else:
+        composed = Composed(_compose_plain(reading, model, finished))
+    if reading.standard.get("value"):
+        composed.example.references = [reading.standard["value"]]
+    return composed
+
+
+def ends_once(model: Tokens, text: str) -> tuple[str, bool]:
+    """A text without the blank after an end token that it spells out, and whether it has one."""
+    trimmed = text.rstrip()
+    if trimmed.endswith(tuple(model.template.ends)):
+        return trimmed, True
+    return text, False
+
+
+def _target(model: Tokens, text: str, finished: bool) -> list[int]:
+    """An encoder-decoder's answer."""
+    text, _ = ends_once(model, text)
+    ids = model.tokenizer(text_target=text, add_special_tokens=False, verbose=False)["input_ids"]
+    end = model.answer_end_ids or [model.end_of_turn]
+    if ids[-1:] == end[:1]:
+        ids.pop()
+    return framed(ids, model.forced_ids, end if finished else [])
+
+
+def _compose_plain(reading: Reading, model: Tokens, finished: bool) -> Example:
+    standard = reading.standard
+    text = standard.get("prompt", "")
+    if "instruction" in standard:
+        earlier = standard.get("system", ""), standard.get("history", ())
+        text = alpaca_prompt(standard["instruction"], standard["input"], *earlier)
+        if "asks_for_value" in standard and not model.tokenizer.chat_template:
+            text = COT.format("\n\n".join(turn["content"] for turn in instruction_as_turns(standard)))
+    if not text.strip():
+        raise Mistake("the prompt is empty; fill it in or remove the row")
+
+    ids = ids_of(model.tokenizer, text)
+    prompt = framed(ids, model.start_ids, model.prompt_end_ids if model.seq2seq else [])
+    example = Example(prompt, [], text=text, references=reading.answers, row=standard)
+    if not reading.answers:
+        return example
+    if model.seq2seq:
+        example.answer = _target(model, reading.answers[0], finished)
+        return example
+
+    answer, has_end = ends_once(model, reading.answers[0])
+    example.answer = ids_after(model.tokenizer, text, ids, answer)
+    if has_end:
+        example.references = [model.template.text_of_reply(text.rstrip()) for text in reading.answers]
+    elif finished:
+        example.answer.append(model.end_token(example))
+    return example
+
+
+def _compose_chat(reading: Reading, turns: list[Row], model: Tokens, finished: bool) -> Composed:
+    tokenizer = model.tokenizer
+    template = model.template_with(reading.standard.get("chat_template_kwargs", {}))
+    chat = Chat(template, turns, reading.standard.get("tools", ""))
+    ids = ids_of(tokenizer, chat.prompt)
+    example = Example(ids, [], text=chat.prompt, references=reading.answers, row=reading.standard)
+    composed = Composed(example)
+    _note_left_out(chat, composed.notes)
+    turn = None
+    if reading.answers:
+        turn = {"role": "assistant"} | reading.reply | {"content": reading.answers[0]}
+
+    if model.seq2seq:
+        example.prompt = framed(ids, model.start_ids, model.prompt_end_ids)
+        if turn:
+            text = calls_in_text(turn)["content"]
+            example.answer = _target(model, text, finished)
+            example.references = [text, *reading.answers[1:]]
+        if "reasoning_content" in reading.reply:
+            composed.notes[UNREAD + "reasoning_content"] += 1
+        if any(earlier["role"] == "assistant" and is_learnt(earlier) for earlier in turns):
+            composed.notes["with earlier replies, which an encoder-decoder reads but doesn't learn"] += 1
+        return composed
+
+    if turn:
+        _add_reply(composed, chat, turn, model, finished)
+    start = [] if tokenizer.chat_template else model.start_ids  # A template writes its own.
+    example.prompt = framed(example.prompt, start, [])
+    shift = len(example.prompt) + len(example.cue) - len(ids)
+    for number, (first, last) in _token_spans(chat, ids).items():
+        composed.replies[number] = range(first + shift, last + shift)
+    example.learned = list(chain(*composed.replies.values()))
+    return composed
+
+
+def _add_reply(composed: Composed, chat: Chat, turn: Row, model: Tokens, finished: bool) -> None:
+    example = composed.example
+    ids = example.prompt
+    reply = chat.reply(turn, finished)
+    if reply.start == len(chat.prompt):
+        example.answer = ids_after(model.tokenizer, chat.prompt, ids, reply.text)
+    else:
+        whole = ids_of(model.tokenizer, chat.prompt[: reply.start] + reply.text)
+        shared = shared_length(ids, whole)
+        example.prompt, example.cue, example.answer = ids[:shared], ids[shared:], whole[shared:]
+        lacked = chat.prompt[reply.start :]
+        composed.notes[f"whose answer lacks the generation prompt's {lacked!r} (see --chat-variables)"] += 1
+    if reply.end is not None:
+        example.answer.append(reply.end)
+
+    if turn.get("reasoning_content", "").strip() not in reply.text:
+        composed.notes[UNREAD + "reasoning_content"] += 1
+    if "tool_calls" in turn or "reasoning_content" in turn or END_THINK in turn["content"]:
+        as_predicted = chat.template.text_of_reply(reply.text)
+        example.references = [as_predicted, *example.references[1:]]
+
+
+def _token_spans(chat: Chat, ids: list[int]) -> dict[int, tuple[int, int]]:
+    """The tokens of each earlier reply. One that straddles a reply's start is the reply's."""
+    spans = chat.spans()
+    tokenizer = chat.template.tokenizer
+    if not spans:
+        return {}
+    if not tokenizer.is_fast:
+
+        def count(place: int) -> int:
+            return shared_length(ids, ids_of(tokenizer, chat.prompt[:place]))
+
+        return {number: (count(start), count(end)) for number, (start, end) in spans.items()}
+    encoded = tokenizer(chat.prompt, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    starts, ends = zip(*encoded["offset_mapping"], strict=True)
+    return {number: (bisect_right(ends, start), bisect_left(starts, end)) for number, (start, end) in spans.items()}
+
+
+def _note_left_out(chat: Chat, notes: Counter[str]) -> None:
+    for turn in chat.turns:
+        if turn["role"] == "system" and turn["content"].strip() not in chat.prompt:
+            notes[UNREAD + "system"] = 1
+        if turn.get("reasoning_content", "").strip() not in chat.prompt:
+            notes["with earlier reasoning that the chat template leaves out"] = 1

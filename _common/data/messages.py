@@ -1,0 +1,246 @@
+"""A conversation as people have it, as messages in one form; and the limits of what is read.
+
+A turn has `role` (system, user, assistant or tool) and `content`, which is text. A reply may have `reasoning_content`,
+`tool_calls`, and `loss: False`. Its other fields go to the chat template as they are.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from ..errors import Mistake
+from ..format_strings import as_text
+from ..types import Numeral, Row
+
+MAX_ROW_CHARACTERS = 4_000_000
+MAX_JSON_CHARACTERS = 500_000_000  # of a file that is one JSON document, and so is parsed whole
+MAX_DEPTH = 100  # of lists and objects in a row
+MAX_TURNS = 2000
+MAX_REPLIES_IN_A_ROW = 100
+
+_ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "model", "function_call"),
+    "tool": ("tool", "observation", "function", "ipython"),
+}
+_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
+_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_LOSS_FIELDS = ("loss", "weight", "loss_weight", "train")
+_READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_THOUGHT_FIELDS, *_LOSS_FIELDS}
+_SHAPE = "a conversation is a list of turns with role and content"
+_LIKE_TURNS = re.compile(r"""\s*\[\s*\{.*['"](role|from)['"]\s*:\s*['"](user|human|assistant|gpt)['"]""", re.S | re.I)
+
+
+def structured(value: Any, what: str) -> Any:
+    """A field that holds JSON, whether as such or in a string, as a table's cell must."""
+    if not isinstance(value, str):
+        return with_numbers(value)
+    try:
+        return json.loads(value, object_pairs_hook=without_repeats)
+    except ValueError as error:
+        raise Mistake(f"{what}: {error}") from None
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    """A JSON object. Of a key that is given twice, `json` would keep the last value without a word."""
+    found = dict(pairs)
+    for key, value in pairs if len(found) < len(pairs) else ():
+        if value is not found[key] and value != found[key]:
+            raise Mistake(f"the key {key[:80]!r} is given twice in one object")
+    return found
+
+
+def with_numbers(value: Any) -> Any:
+    """The files' readers keep JSON numbers as text, which is wrong within a tool call."""
+    if isinstance(value, Numeral):
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {name: with_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(item) for item in value]
+    return value
+
+
+def _parsed_or_text(value: Any) -> Any:
+    """For fields that may be JSON or free text."""
+    with suppress(Mistake):
+        return structured(value, "")
+    return value
+
+
+def is_conversation(value: Any) -> bool:
+    """Text that begins like a list of turns is meant as one, and had better be refused than trained as it stands."""
+    if isinstance(value, str):
+        return bool(_LIKE_TURNS.match(value))
+    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
+        return False
+    return not {"role", "from"}.isdisjoint(name.strip().lower() for name in value[0])
+
+
+def read_turns(conversation: Any) -> list[Row]:
+    """Turns in OpenAI's or ShareGPT's layout."""
+    if isinstance(conversation, str):
+        conversation = structured(conversation, "a conversation in a string must be JSON")
+    if not isinstance(conversation, list):
+        raise Mistake(_SHAPE)
+    if len(conversation) > MAX_TURNS:
+        raise Mistake(f"the conversation has {len(conversation):,} turns, over the limit of {MAX_TURNS:,}; split it")
+    turns: list[Row] = []
+    for given in conversation:
+        if not isinstance(given, dict):
+            raise Mistake(f"{_SHAPE}, but one is {str(given)[:50]!r}")
+        fields = {name.strip().lower(): value for name, value in given.items()}
+        turn = _read_turn(fields)
+        calls = turns[-1].get("tool_calls", []) if turns else []
+        if turn["role"] == "tool" and "from" in fields and len(calls) == 1:
+            turn.setdefault("name", calls[0]["function"]["name"])  # ShareGPT doesn't say whose result it is.
+        turns.append(turn)
+    for role, run in groupby(turn["role"] for turn in turns):
+        if role == "assistant" and len(list(run)) > MAX_REPLIES_IN_A_ROW:
+            raise Mistake(f"the conversation has over {MAX_REPLIES_IN_A_ROW} replies in a row; join them")
+    return turns
+
+
+def _read_turn(fields: Row) -> Row:
+    speaker = as_text(fields.get("role") or fields.get("from")).strip().lower()
+    if not speaker or not fields.keys() & {"content", "value", "tool_calls", "function_call"}:
+        raise Mistake(f"{_SHAPE}, but one has {list(fields)}")
+    if speaker not in _ROLE_OF:
+        raise Mistake(f"can't read the turn by {speaker!r}; give text by system, user, assistant or tool")
+    role = _ROLE_OF[speaker]
+    content = fields.get("content")
+    if content is None:
+        content = fields.get("value")
+    if isinstance(content, list) and role == "assistant":
+        thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in _THOUGHT_FIELDS]
+        content = [part for part in content if part not in thoughts]
+        fields.setdefault("reasoning_content", "".join(_text_of_part(part | {"type": "text"}) for part in thoughts))
+
+    turn: Row = {"role": role, "content": _content(content, role)}
+    if speaker == "function_call":
+        with suppress(Mistake):  # A call that isn't JSON stays text.
+            turn |= {"tool_calls": _read_calls(turn["content"]), "content": ""}
+    if role == "assistant":
+        turn |= _reply_fields(fields)
+    for name, value in fields.items():
+        if name not in _READ and value is not None:
+            turn[name] = with_numbers(value)
+    return turn
+
+
+def _content(content: Any, role: str) -> str:
+    """Text, or a list of text parts, which are joined with nothing between as chat templates join them."""
+    is_parts = isinstance(content, list) and any(isinstance(part, dict) and "type" in part for part in content)
+    if is_parts and (role != "tool" or all(map(_is_text_part, content))):
+        return "".join(map(_text_of_part, content))
+    if role == "tool" and isinstance(content, dict | list):
+        return json.dumps(with_numbers(content), ensure_ascii=False, default=str)
+    return as_text(content)
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text")
+
+
+def _text_of_part(part: Any) -> str:
+    if not isinstance(part, dict):
+        return as_text(part)
+    names = [name for name in ("text", "value", *_THOUGHT_FIELDS) if name in part]
+    if not _is_text_part(part) or not names:
+        raise Mistake(f"a turn has a part of type {part.get('type')!r} with {list(part)}, and only text can be read")
+    return as_text(part[names[0]])
+
+
+def _reply_fields(fields: Row) -> Row:
+    found: Row = {}
+    for name in _THOUGHT_FIELDS:
+        if as_text(fields.get(name)).strip():
+            found.setdefault("reasoning_content", as_text(fields[name]))
+    calls = _read_calls(fields.get("tool_calls") or fields.get("function_call") or [])
+    if calls:
+        found["tool_calls"] = calls
+    for name in _LOSS_FIELDS:
+        value = as_text(fields.get(name)).strip().lower()
+        if value in ("0", "0.0", "false"):
+            found["loss"] = False
+        elif value not in ("", "1", "1.0", "true"):
+            raise Mistake(f"a turn's `{name}` is {value[:50]}, but a reply is trained or not: write 1 or 0")
+    return found
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_function(item: Any) -> Row | None:
+    """A tool or a call in the form that chat templates read, with or without which people write it."""
+    if not isinstance(item, dict):
+        return None
+    if not isinstance(item.get("function"), dict):
+        item = {"type": "function", "function": item}
+    if not isinstance(item["function"].get("name"), str):
+        return None
+    return {name: value for name, value in item.items() if value is not None}
+
+
+def _read_calls(given: Any) -> list[Row]:
+    calls = []
+    for item in _as_list(structured(given, "`tool_calls` is not JSON")):
+        call = _as_function(item)
+        if call is None:
+            raise Mistake(f"a tool call needs a `name` and `arguments`, but one is {str(item)[:100]}")
+        function = call["function"]
+        arguments = _parsed_or_text(function.get("arguments", function.get("parameters")) or {})
+        calls.append(call | {"function": {"name": function["name"], "arguments": arguments}})
+    return calls
+
+
+def tools_as_text(tools: Any) -> str:
+    """A row's `tools`, or nothing if it lists none."""
+    if tools and isinstance(tools, dict | list):
+        return json.dumps(with_numbers(tools), ensure_ascii=False, default=str)
+    text = as_text(tools or "")
+    return "" if text.strip() in ("", "[]", "null") else text
+
+
+def tool_schemas(text: str) -> list[Row]:
+    """The tools that a text lists, or none if it is free text."""
+    schemas = [_as_function(item) for item in _as_list(_parsed_or_text(text))]
+    if None in schemas:
+        return []
+    return [schema for schema in schemas if schema]
+
+
+def instruction_as_turns(standard: Row) -> list[Row]:
+    turns = []
+    if "system" in standard:
+        turns.append({"role": "system", "content": standard["system"]})
+    for asked, answered in standard.get("history", []):
+        turns += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+    question = f"{standard['instruction']}\n\n{standard['input']}".strip()
+    return [*turns, {"role": "user", "content": question}]
+
+
+def calls_in_text(turn: Row) -> Row:
+    """A reply whose calls follow its content, as a line of JSON each."""
+    lines = [turn["content"]] if turn["content"] else []
+    for call in turn.get("tool_calls", []):
+        lines.append(json.dumps(call["function"], ensure_ascii=False, default=str))
+    return without(turn, "tool_calls") | {"content": "\n".join(lines)}
+
+
+def without(fields: Row, *names: str) -> Row:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def is_empty(turn: Row) -> bool:
+    return not (turn["content"].strip() or "tool_calls" in turn or "reasoning_content" in turn)
+
+
+def is_learnt(turn: Row) -> bool:
+    return turn["role"] == "assistant" and turn.get("loss", True)

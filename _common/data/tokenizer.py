@@ -1,0 +1,194 @@
+"""A model's tokenizer, chat template, stop tokens and context length, which is all that the data needs of it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ..distributed import say
+from ..errors import Mistake, blame
+from ..flags import UNLIMITED, Args, ModelArgs
+from ..types import Row
+from .batch import Example
+from .chat_template import Template
+from .prompt_formats import ALPACA_TEMPLATE, COT, OURS, PLAIN_TEMPLATE, literal, template_of
+from .token_ids import bytes_of_tokens, frame_of, ids_of
+
+
+def _load_tokenizer(source: str, args: ModelArgs) -> Any:
+    with blame(f"can't load a tokenizer from {source} (see --tokenizer)", Exception):
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=args.trust_remote_code)
+        if tokenizer.eos_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise Mistake("it is empty, or has no end token")
+    return tokenizer
+
+
+def _choose_tokenizer(own: str, args: ModelArgs, trained: bool) -> Any:
+    tokenizer = _load_tokenizer(args.tokenizer or own, args)
+    if args.tokenizer and not trained:  # A teacher whose own ids differ keeps them, so that the difference shows.
+        with suppress(Mistake):
+            theirs = _load_tokenizer(own, args)
+            if not tokenizer.get_vocab().items() <= theirs.get_vocab().items():
+                return theirs
+    return tokenizer
+
+
+def _configured_ends(name: str, base: str) -> list[int]:
+    """The tokens at which transformers' own sampling would stop."""
+    source = name if Path(name, "generation_config.json").exists() else base
+    for file in ("generation_config.json", "config.json"):
+        with suppress(OSError, ValueError, TypeError):
+            ends = transformers.GenerationConfig.from_pretrained(source, file).eos_token_id
+            return [ends] if isinstance(ends, int) else list(ends or [])
+    return []
+
+
+class Tokens:
+    """The base of `Model`. `base` is where the pretrained files are, if the folder `name` holds only a tuning."""
+
+    def __init__(self, name: str, base: str, args: Args, *, trained: bool = True, seq2seq: bool = False) -> None:
+        self.name = name
+        self.args = args
+        self.trained = trained
+        self.seq2seq = seq2seq
+        own = name if Path(name, "tokenizer_config.json").exists() else base
+        self.tokenizer = tokenizer = _choose_tokenizer(own, args, trained)
+        self.context = UNLIMITED  # tokens that a row may have; in an encoder-decoder, its prompt and its answer each
+        self.borrows_template = False  # from its teacher
+        self.learnt_template: str | None = tokenizer.chat_template  # to be saved with it
+
+        # What the tokenizer puts around a prompt, and around an encoder-decoder's answer.
+        self.start_ids, self.prompt_end_ids = frame_of(tokenizer, "text")
+        self.forced_ids: list[int] = []
+        self.answer_end_ids: list[int] = []
+        if seq2seq:
+            with blame(f"the tokenizer of {name} can't encode a target; does it lack its `tgt_lang`?", Exception):
+                self.forced_ids, self.answer_end_ids = frame_of(tokenizer, "text_target")
+
+        self._configured_ends = [tokenizer.eos_token_id, *self._own_ends(base)]
+        self._read_template()
+        roles = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+        self._not_text = [getattr(tokenizer, f"{role}_token_id") for role in roles]
+        self._not_text += self.start_ids + self.forced_ids + self.answer_end_ids
+
+    def _read_template(self) -> None:
+        self._templates: dict[str, Template] = {}
+        self.template = self.template_with({})
+        self.end_of_turn: int = self.tokenizer.eos_token_id
+        if self.template.end_of_turn is not None:
+            self.end_of_turn = self.template.end_of_turn
+        self.stop_ids: list[int] = sorted({*self._configured_ends, *self.template.end_ids})
+
+    def template_with(self, variables: Row) -> Template:
+        """The chat template under a row's own `chat_template_kwargs`."""
+        key = json.dumps(variables, sort_keys=True, default=str)
+        if key not in self._templates:
+            name = self.args.tokenizer or self.name
+            self._templates[key] = Template(name, self.tokenizer, self.args, self._configured_ends, variables)
+        return self._templates[key]
+
+    def adopt(self, chat_template: str | None, stop_ids: Sequence[int]) -> None:
+        """Take a teacher's chat template if this model has none, and stop on its stop tokens too."""
+        if chat_template and not self.tokenizer.chat_template:
+            self.tokenizer.chat_template = self.learnt_template = chat_template
+            self.borrows_template = True
+            self._read_template()
+            say(f"{self.name} has no chat template, so it takes its teacher's.")
+        self.stop_ids = sorted(token for token in {*self.stop_ids, *stop_ids} if token < len(self.tokenizer))
+
+    def template_for(self, student: Tokens) -> str | None:
+        """This model's chat template, if the student's tokenizer has the tokens that it writes."""
+        text = self.template.sample() + "".join(self.template.ends)
+        is_spelt_alike = ids_of(self.tokenizer, text) == ids_of(student.tokenizer, text)
+        return self.tokenizer.chat_template if is_spelt_alike else None
+
+    def learns(self, row: Row) -> None:
+        """Note the prompt format of a standard training row, so that the saved model carries it."""
+        own, style = self.tokenizer.chat_template, self.args.template
+        if "messages" in row:
+            ours = None if own else PLAIN_TEMPLATE
+        elif "instruction" in row:
+            ours = None if own else template_of(COT) if "asks_for_value" in row else ALPACA_TEMPLATE
+        elif "prompt" in row and style != "auto":
+            ours = ALPACA_TEMPLATE if style == "alpaca" else template_of(COT if style == "cot" else style)
+        else:  # The rows are read as they stand.
+            self.learnt_template = None if self.borrows_template else own
+            return
+        if ours:
+            end = self.prompt_end_ids if self.seq2seq else []
+            before, after = (literal(self.tokenizer.decode(ids)) for ids in (self.start_ids, end))
+            self.learnt_template = OURS + before + ours + after
+
+    def room_after(self, example: Example) -> int:
+        """How many tokens of an answer the context has room for."""
+        return self.context if self.seq2seq else self.context - len(example.prompt) - len(example.cue)
+
+    def sampling_limit(self, example: Example) -> int:
+        """The most tokens that may be sampled after this prompt."""
+        return max(1, min(example.limit, self.room_after(example)))
+
+    def _own_ends(self, base: str) -> list[int]:
+        """The generation config's ids may be those of another vocabulary than that of --tokenizer."""
+        known = self.tokenizer.added_tokens_decoder if self.args.tokenizer else range(len(self.tokenizer))
+        return [index for index in _configured_ends(self.name, base) if index in known]
+
+    def decode(self, answer: Sequence[int]) -> str:
+        """An answer's text, with markers such as <think>, but without what the template puts around every reply."""
+        ids = [token for token in answer if token not in self.stop_ids and token not in self._not_text]
+        text = str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        return self.template.text_of_reply(text)
+
+    def end_token(self, example: Example) -> int:
+        """The one that ends an answer to this prompt. A plain prompt may have been through the chat template before."""
+        lead = self.template.lead
+        is_chat = "prompt" not in example.row or (lead.strip() and example.text.endswith(lead))
+        return self.end_of_turn if is_chat else self.tokenizer.eos_token_id
+
+    def token_bytes(self) -> list[bytes]:
+        """The raw bytes of each token, by id. End, start and padding tokens have none."""
+        spellings = bytes_of_tokens(self.tokenizer, {*self._not_text, *self.stop_ids})
+        if spellings is None:
+            raise Mistake(
+                f"the tokenizer of {self.name} is not byte-level BPE, so its tokens have no bytes of their own. "
+                "Go through text, with kd.py --seqkd"
+            )
+        return spellings
+
+    def lacks(self, character: str) -> bool:
+        """Whether a character becomes the unknown token."""
+        return self.tokenizer.unk_token_id in ids_of(self.tokenizer, character)
+
+    def single_token(self, word: str, option: str) -> int:
+        """The id of a word that the flag `option` needs to be one token."""
+        ids = self.tokenizer.encode(word, add_special_tokens=False)
+        if len(ids) != 1 or ids[0] == self.tokenizer.unk_token_id:
+            pieces = self.tokenizer.convert_ids_to_tokens(ids)
+            raise Mistake(f"{option}: {word!r} must be one token of {self.name}, but is {pieces}; choose another word")
+        return ids[0]
+
+    def framing(self) -> list[Any]:
+        """All that decides what stands around a row's own text."""
+        template = self.template.behaviour() if self.tokenizer.chat_template else None
+        return [template, self.start_ids, self.prompt_end_ids, self.forced_ids, self.answer_end_ids]
+
+    def fingerprint_of_tokens(self) -> str:
+        """A hash of the vocabulary, the template and its variables, and the start and end tokens."""
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        described = json.dumps([vocabulary, self.framing(), self.template.end_ids])
+        return hashlib.sha256(described.encode()).hexdigest()
+
+
+def tokenizer_difference(teacher: Tokens, student: Tokens) -> str | None:
+    """The first of the student's tokens that has another id for the teacher, in words."""
+    theirs = teacher.tokenizer.get_vocab()
+    ours = student.tokenizer.get_vocab()
+    for token in sorted(ours, key=ours.get):
+        if theirs.get(token) != ours[token]:
+            return f"{token!r} is id {ours[token]} to the student and {theirs.get(token, 'unknown')} to the teacher"
+    return None

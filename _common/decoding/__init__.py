@@ -1,0 +1,1 @@
+"""The forward passes of generation. The scripts' own loops pick the tokens."""

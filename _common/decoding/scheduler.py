@@ -1,0 +1,188 @@
+"""Which kind of decoder a model gets, how many prompts decode at once, and what is kept between steps."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from ..data.batch import Batch, Example
+from ..distributed import device, to_device
+from ..model.chunked_logits import WHOLE, Vocabulary
+from ..model.forward import Network, Paths
+from ..model.memory import cache_bytes_per_token
+from ..model.probes import PROBE_STEPS, PROBES, autocast_if_needed, compare, objection_to, own_logits, works
+from ..model.sharding import PlainCopy
+from .cuda_graphs import GraphDecoder, Graphs, next_power_of_two
+from .decoders import Decoder, OwnCacheDecoder, SlotDecoder
+from .kv_cache import Cache
+
+
+def _room_for_cache() -> float:
+    """In bytes. The rest is left to the prompts' pass and the logits."""
+    if device().type == "cuda":
+        free, _ = torch.cuda.mem_get_info()
+        idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return 0.7 * (free + idle)
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return 0.25 * total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+class Scheduler:
+    def __init__(self, name: str, copy: PlainCopy, longest_prompt: int, forced_ids: list[int]) -> None:
+        self._name = name
+        self._copy = copy
+        self._longest_prompt = longest_prompt  # that the flags allow
+        self._forced_ids = forced_ids
+        self._graphs: Graphs | None = None
+        self._peak_of_rest = 0  # the most that the GPU has held besides what is kept here
+        self.way: Decoding | None = None  # once it has been opened
+        self.has_trained = False  # so the peak of memory so far includes training's
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """Bring the copy up to date, which every rank must join in. Afterwards, keep it only if there is room."""
+        if device().type == "cuda":
+            self._peak_of_rest = max(self._peak_of_rest, torch.cuda.max_memory_allocated() - self._held())
+        try:
+            if self._copy.fill():
+                self._graphs = None
+            if not self.way and not runs(self._copy.net):  # NLLB's positions, for one, stay in float32.
+                self._copy.refill_in(torch.float32)
+            self.way = self.way or choose_decoding(self._copy.net, self._name)
+            with torch.no_grad():
+                yield
+        finally:
+            if not self._fits_beside_training():
+                self._graphs = None
+                self._copy.empty()
+
+    def probe(self) -> None:
+        """Find the way to decode, which the first opening does."""
+        with self.open():
+            pass
+
+    def _held(self) -> int:
+        return self._copy.nbytes + (self._graphs.cache.nbytes if self._graphs else 0)
+
+    def _fits_beside_training(self) -> bool:
+        if self._graphs is None:
+            return False
+        held = self._held()
+        _, total = torch.cuda.mem_get_info()
+        if held <= 0.02 * total:
+            return True
+        return self.has_trained and held + self._peak_of_rest <= 0.85 * total
+
+    def waves(self, examples: Sequence[Example], limits: Sequence[int], alone_from: int) -> Iterator[slice]:
+        """The examples in order, in as few even parts as there is memory for. One that may grow long goes alone."""
+        net = self._copy.net
+        room = _room_for_cache() + (self._graphs.cache.nbytes if self._graphs else 0)
+        row_bytes = self._positions(examples, limits) * cache_bytes_per_token(net.hf.config, net.dtype)
+        most = max(1, int(room // max(1, row_bytes)))
+        first = 0
+        for alone, run in groupby(
+            len(e.prompt) + limit >= alone_from for e, limit in zip(examples, limits, strict=True)
+        ):
+            count = len(list(run))
+            size = 1 if alone else math.ceil(count / math.ceil(count / most))
+            yield from (slice(start, min(start + size, first + count)) for start in range(first, first + count, size))
+            first += count
+
+    def _positions(self, examples: Sequence[Example], limits: Sequence[int]) -> int:
+        longest = max([len(example.prompt) for example in examples], default=1)
+        if self.way and self.way.kind is GraphDecoder:  # Leave room for the next steps' prompts.
+            longest = max(longest, min(next_power_of_two(longest), self._longest_prompt))
+        _, lead = self._copy.net.soft_prompt()
+        return len(lead) + longest + max(limits, default=1)
+
+    @contextmanager
+    def decoder(self, examples: Sequence[Example], limits: Sequence[int], vocabulary: Vocabulary) -> Iterator[Decoder]:
+        """`limits` are the most tokens that each example's answer may have."""
+        assert self.way, "the scheduler isn't open"
+        net = self._copy.net
+        rows = max(1, len(examples))
+        positions = self._positions(examples, limits)
+        if self.way.kind is SlotDecoder:
+            yield SlotDecoder(net, examples, limits, vocabulary, Cache(rows, positions, self.way.flash))
+        elif self.way.kind is GraphDecoder:
+            graphs, self._graphs = self._graphs, None  # A second decoder at the same time must not share them.
+            if graphs is None or graphs.cache.rows < rows or graphs.cache.positions < positions:
+                graphs = Graphs(net, Cache(rows, positions, self.way.flash))
+            yield GraphDecoder(net, examples, limits, vocabulary, graphs)
+            self._graphs = graphs
+        else:
+            decoder = self.way.kind(net, examples, limits, vocabulary)
+            decoder.forced_ids = self._forced_ids
+            yield decoder
+
+
+# --- The probe of decoding ---
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The way in which a model decodes."""
+
+    kind: type[Decoder]
+    flash: bool = False  # over the cache
+
+
+@torch.no_grad()
+def runs(net: Network) -> bool:
+    """Whether a copy's forward pass works at all, with its weights in the type that they have."""
+    return objection_to(lambda: net(Batch(PROBES[:1]))) is None
+
+
+@torch.no_grad()
+def choose_decoding(net: Network, name: str) -> Decoding:
+    """The fastest way that works. `net` is the copy that will decode, and is left on the paths that this way needs."""
+    paths = net.paths
+    net.autocasts = False
+    autocast_if_needed(net)
+    expected = own_logits(net).view(len(PROBES), PROBE_STEPS, -1)
+
+    def check(way: Decoding) -> None:
+        net.take(paths if issubclass(way.kind, SlotDecoder) else Paths(head=paths.head))
+        _check_decoder(net, way, expected)
+
+    if paths.packed and works(name, "a cache of fixed size", partial(check, Decoding(SlotDecoder))):
+        way = Decoding(SlotDecoder)
+        if paths.flash and works(name, "flash attention in decoding", partial(check, replace(way, flash=True))):
+            way = replace(way, flash=True)
+        if device().type == "cuda" and works(name, "a CUDA graph", partial(check, replace(way, kind=GraphDecoder))):
+            way = replace(way, kind=GraphDecoder)
+        return way
+    if works(name, "a decoding cache", partial(check, Decoding(OwnCacheDecoder))):
+        return Decoding(OwnCacheDecoder)
+    net.take(paths)
+    return Decoding(Decoder)
+
+
+def _check_decoder(net: Network, way: Decoding, expected: Tensor) -> None:
+    """Decode the probes' answers, and half way drop a row and swap the others."""
+    cache = Cache(len(PROBES), len(net.soft_prompt()[1]) + 3 + PROBE_STEPS, way.flash)
+    limits = [PROBE_STEPS] * len(PROBES)
+    if way.kind is GraphDecoder:
+        decoder: Decoder = GraphDecoder(net, PROBES, limits, WHOLE, Graphs(net, cache, is_probed=True))
+    elif way.kind is SlotDecoder:
+        decoder = SlotDecoder(net, PROBES, limits, WHOLE, cache)
+    else:
+        decoder = way.kind(net, PROBES, limits, WHOLE)
+
+    answers = to_device([example.answer for example in PROBES])
+    rows = to_device([0, 1, 2])
+    found = [decoder.next_logits(None)]
+    wanted = [expected[:, 0]]
+    for step in range(1, PROBE_STEPS):
+        if step == 3:
+            rows = to_device([2, 0])
+            decoder.keep(rows)
+        found.append(decoder.next_logits(answers[rows, step - 1]))
+        wanted.append(expected[rows, step])
+    compare(torch.cat(found), torch.cat(wanted), net.dtype)

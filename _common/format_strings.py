@@ -1,0 +1,74 @@
+"""A row's fields as text, and format strings over them."""
+
+from __future__ import annotations
+
+import string
+from functools import cache
+from typing import Any
+
+from .errors import Mistake
+from .types import Row
+
+_USUAL_FLAGS = "--template or --target"
+
+
+def as_text(value: Any) -> str:
+    """A field as text. A list of sentences is joined by spaces."""
+    if value is None:
+        return ""
+    if isinstance(value, dict):
+        raise Mistake(f"found the nested fields {list(value)} where text belongs; see --template")
+    if isinstance(value, list):
+        return " ".join(map(as_text, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = str(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Mistake(f"the text holds half of a character: {error}") from None
+    return text
+
+
+@cache
+def template_fields(template: str) -> list[str]:
+    """The fields that a format string reads: `choices` for `{Choices[text][0]}`."""
+    fields = []
+    for _, name, _, _ in string.Formatter().parse(template):
+        if name:
+            fields.append(name.split("[")[0].strip().lower())
+    return fields
+
+
+def formatted_fields(template: str) -> list[str]:
+    """The fields that carry a format, as in `{score:.2f}` or `{name!r}`, which `fill_template` doesn't apply."""
+    fields = []
+    for _, name, form, conversion in string.Formatter().parse(template):
+        if form or conversion:
+            fields.append(str(name))
+    return fields
+
+
+def look_up(name: str, row: Row, option: str = _USUAL_FLAGS) -> Any:
+    """The value of a template's field, such as `question` or `choices[text][0]`."""
+    first, *keys = name.replace("]", "").split("[")
+    try:
+        value = row[first.strip().lower()]
+        for key in keys:
+            value = value[int(key) if isinstance(value, list) else key]
+    except (LookupError, TypeError, ValueError):
+        raise Mistake(f"{option} asks for {{{name}}}, but the fields are {list(row)}") from None
+    return value
+
+
+def fill_template(template: str, row: Row, option: str = _USUAL_FLAGS) -> str:
+    """A format string over a row's fields, which go in as the file has them. A typed \\n is a new line.
+
+    `option` is the flag that gave the template, for errors to name.
+    """
+    pieces = []
+    for text, name, _, _ in string.Formatter().parse(template.replace("\\n", "\n")):
+        pieces.append(text)
+        if name is not None:
+            pieces.append(as_text(look_up(name, row, option)))
+    return "".join(pieces)

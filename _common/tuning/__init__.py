@@ -1,0 +1,1 @@
+"""Parameter-efficient fine-tuning: LoRA, adapters, and prompt and prefix tuning."""
