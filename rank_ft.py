@@ -31,7 +31,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 try:  # the common.py beside this file, or else the installed one, so that a fork is one file
     from common import plainkd_common as common
-except ImportError:
+except ImportError as error:
+    if error.name != "common":
+        raise
     from plainkd import common  # type: ignore[no-redef]
 
 

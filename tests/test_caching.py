@@ -5,7 +5,7 @@ from helpers import write_rows
 from loading import examples, load_data, numbered_rows
 
 import common
-from _common.data import caching
+from _common.data import arrow_cache
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from helpers import (
 from torch.testing import assert_close
 
 import common
-from _common.models import chunks
+from _common.model import chunked_logits as chunks
 
 EXAMPLES = examples_of(random_rows(5))
 

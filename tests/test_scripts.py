@@ -301,14 +301,14 @@ def test_a_test_file_called_dev_does_not_replace_the_dev_scores(job, tmp_path):
 
 
 def test_a_stored_run_of_format_1_resumes_and_its_models_load(tmp_path, monkeypatch):
-    """tests/format-1 was stopped after step 2 of 4. It must never be regenerated: every release has to open it."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format-1", tmp_path / "copy"))
+    """tests/stored was stopped after step 2 of 4. It must never be regenerated: every release has to open it."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored", tmp_path / "copy"))
     stored = json.loads((tmp_path / "copy/expected.json").read_text())
     for name, (script, flags, losses) in stored.items():
         out = run(importlib.import_module(script), name, **flags)
-        assert metrics(out, "seconds")[:2] == metrics(ROOT / "tests/format-1" / name, "seconds")
+        assert metrics(out, "seconds")[:2] == metrics(ROOT / "tests/stored" / name, "seconds")
         assert metrics(out, "loss") == pytest.approx(losses, rel=1e-3)
-        best = ROOT / "tests/format-1" / name / "best"
+        best = ROOT / "tests/stored" / name / "best"
         again = run(sft, f"{name}-scored", model=best, test="rows.jsonl", steps=0)
         assert results(again)["rows"]["loss"] == pytest.approx(
             json.loads((best / "scores.json").read_text())["scores"]["loss"], rel=1e-3

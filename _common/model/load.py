@@ -299,11 +299,6 @@ def _refuse_kernel(name: str, **_: Any) -> NoReturn:
     raise FileNotFoundError(f"it would fetch and run {name} from the Hub; to allow that, add --trust-remote-code")
 
 
-def configs_in(hf: nn.Module) -> list[Any]:
-    """The model's config, and those of its parts."""
-    return [module.config for module in hf.modules() if isinstance(module, transformers.PreTrainedModel)]
-
-
 def start_token(hf: Any, tokenizer: Any) -> int:
     """What an encoder-decoder's decoder reads first. mBART names none, and takes the target's language token."""
     token = getattr(hf.config, "decoder_start_token_id", None)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers.utils import cached_file
 
@@ -17,7 +18,6 @@ from ..flags import TuneArgs
 from ..migrate import names_in_format_1
 from ..tuning.peft_format import WEIGHTS, adapter_config, save_adapter
 from .forward import Network
-from .load import configs_in
 
 TUNING_WEIGHTS = "tuning.safetensors"
 _TUNING_FLAGS = "tuning.json"
@@ -52,8 +52,13 @@ def _cast(hf: Any, dtype: torch.dtype) -> None:
     for key, weight in hf.named_parameters():
         if not any(re.search(pattern, key) for pattern in kept):
             weight.data = weight.data.to(dtype)
-    for config in configs_in(hf):
+    for config in _configs_in(hf):
         config.dtype = dtype
+
+
+def _configs_in(hf: Any) -> list[Any]:
+    """The model's config, and those of its parts."""
+    return [module.config for module in hf.modules() if isinstance(module, transformers.PreTrainedModel)]
 
 
 def stored_tuning(name: str) -> TuneArgs | None:

@@ -28,7 +28,9 @@ from torch import Tensor, nn
 
 try:  # the common.py beside this file, or else the installed one, so that a fork is one file
     from common import plainkd_common as common
-except ImportError:
+except ImportError as error:
+    if error.name != "common":
+        raise
     from plainkd import common  # type: ignore[no-redef]
 
 Source = Literal["references", "fresh", "replay"]

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import toy
 from helpers import results
 
-from _common.runs import display
+from _common.run import log as display
 
 
 def test_outside_a_terminal_progress_is_a_line_a_minute(monkeypatch, capsys):
