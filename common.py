@@ -82,7 +82,7 @@ from _common.model.chunked_logits import Function, Head, Source, Vocabulary, joi
 from _common.model.forward import Embed, Network, compile_layers, recomputed
 from _common.model.memory import estimate_memory, tokens_that_fit
 from _common.model.probes import probe
-from _common.model.save import fingerprint
+from _common.model.save import fingerprint, save_network
 from _common.model.sharding import PlainCopy, read_on_rank_zero, receive_blocks, weightless
 from _common.run.run import Run
 from _common.types import Row, Scores, T
@@ -199,10 +199,10 @@ class Model(Tokens):
         prefix_length: int = 0,
         fp32: bool = False,
     ) -> None:
-        self.config, base = loading.load_config(name, args)
+        self.config, base, own = loading.locate(name, args)
         if seq2seq is None:
             seq2seq = bool(self.config.is_encoder_decoder)
-        super().__init__(name, base, args, trained=trained, seq2seq=seq2seq)
+        super().__init__(name, base, args, own=own, trained=trained, seq2seq=seq2seq)
         self.dtype = loading.compute_dtype(args.dtype)
         self.width: int | None = None  # how many logits are kept, so that two models' agree in shape
         self.prefix_length = prefix_length
@@ -414,7 +414,7 @@ class Model(Tokens):
         copy = PlainCopy(self._structure, self.all_weights, torch.float32, torch.device("cpu"))
         copy.fill(wanted=rank() == 0)
         if rank() == 0:
-            loading.save_network(copy.net, self, folder)
+            save_network(copy.net, self, folder)
 
     @torch.no_grad()
     def _stop_if_ruined(self) -> None:
@@ -425,7 +425,7 @@ class Model(Tokens):
 
     def fingerprint(self) -> str:
         """A cheap hash of the weights that it starts from, and of its tokenizer and template."""
-        return fingerprint(self.name) + self.fingerprint_of_tokens()
+        return fingerprint(self.name, self.args.commits) + self.fingerprint_of_tokens()
 
 
 def pair_models(teacher: Model, student: Model) -> None:
@@ -472,21 +472,22 @@ def check_can_stop(student: Model, teacher: Model, train: Split) -> None:
         return
     examples = [train[index] for index in range(min(len(train), 8))]
     ended = [example for example in examples if example.answer[-1:] and example.answer[-1] in student.stop_ids]
-    advice = "" if ended else " --seqkd --kd-ratio 1"
+    source = "" if ended else " --seqkd --kd-ratio 1"
     row = {"instruction": "What is the capital of France?", "output": "The capital of France is Paris."}
-    ended = ended or Encoder(student, DataArgs())(row, False, Counter())
-    chances = []
-    for example in ended:
+    chances = []  # at each answer's end: that the teacher stops, that the student does, and that it does so alike
+    for example in ended or Encoder(student, DataArgs())(row, False, Counter()):
         batch = Batch([example.with_answer(example.answer)])
-        at_end = [model.head(model(batch).hidden[-1:])[0].softmax(-1) for model in (student, teacher)]
-        chances.append([float(probabilities[student.stop_ids].sum()) for probabilities in at_end])
-    ours, theirs = on_rank_zero(lambda: torch.tensor(chances).mean(0).tolist())
-    if theirs > 0.1 and ours < theirs / 100:
+        p, q = (model.head(model(batch).hidden[-1:])[0].softmax(-1).cpu() for model in (teacher, student))
+        token = teacher.end_token(example)
+        chances.append([p[student.stop_ids].sum(), q[student.stop_ids].sum(), q[token : token + 1].sum()])
+    theirs, *ours = on_rank_zero(lambda: torch.tensor(chances).T)
+    stops, stops_alike = (float((chance ** (theirs / theirs.sum())).prod()) for chance in ours)  # geometric means
+    if theirs.mean() > 0.1 and stops < theirs.mean() / 5 and stops_alike < 1e-4:
         models = shlex.join(["--teacher", teacher.name, "--student", student.name, "--train", *args.train])
         raise Mistake(
             f"the student can't learn to stop with this loss: where an answer ends, it stops with probability "
-            f"{ours:.1g}, and the teacher with {theirs:.2f}. Warm it up with forward KL, and give "
-            f"--student runs/warm-up/final after that:\n  kd.py {models}{advice} --steps 100 --out runs/warm-up"
+            f"{stops:.1g}, and the teacher with {theirs.mean():.2f}. Warm it up with forward KL, and then give "
+            f"--student runs/warm-up/final:\n  kd.py {models}{source} --steps 100 --out runs/warm-up"
         )
 
 

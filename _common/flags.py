@@ -159,6 +159,7 @@ class DataArgs:
     def __post_init__(self) -> None:
         self.given = {name for name, value in vars(self).items() if value != getattr(type(self), name, MISSING)}
         self.upgraded: Row = {}  # `Run` fills it for a run that an earlier release began; see migrate.py
+        self.commits: Row = {}  # of the models on the Hub, by name. `Run` records them, and resumes on them.
         _check_format_string("--template", self.template, ("auto", "alpaca", "chat", "cot"))
         _check_format_string("--target", self.target, ("auto",))
         _check_pairs("--columns", self.columns, "NEW=OLD")

@@ -8,7 +8,6 @@ Where the teacher has a small pretrained sibling, that is the better student. Se
 
 import argparse
 import copy
-import os
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,6 +17,13 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for common
+
+import common
+from _common.disk import read_json, write_json
+from _common.model import load, save
+from common import Mistake
 
 # What a config's fields say about its layers. A list can be as long as the layers by chance, so these go by name.
 _DEPTHS = {
@@ -32,10 +38,6 @@ _TIED_TO_PLACE = (
     *("attn_layer_period", "num_kv_shared_layers", "hidden_size_per_layer_input", "per_layer_config"),
     *("attention_types", "scale_attn_by_inverse_layer_idx"),
 )
-
-
-class Mistake(Exception):
-    """Something for the user to put right."""
 
 
 class Cut(NamedTuple):
@@ -98,20 +100,19 @@ def _cut_config(config: Any, cut: Cut) -> None:
 
 
 def _warn_of_lost_kind(what: str) -> None:
-    print(f"warning: no kept layer {what}. Another --layers may keep one", file=sys.stderr)
+    common.warn(f"no kept layer {what}. Another --layers may keep one")
+
+
+def _record_cut(path: Path, whole: Any, cut: Any) -> None:
+    """Write the fields that the cut has changed into the teacher's own config.json."""
+    before, after = (_text_config(config).to_dict() for config in (whole, cut))
+    stored = read_json(path)
+    section = next((stored[key] for key in whole.sub_configs if getattr(whole, key) is _text_config(whole)), stored)
+    section.update({key: value for key, value in after.items() if before.get(key) != value})
+    write_json(path, stored)
 
 
 # --- The weights ---
-
-
-def _load(source: str | Path, **options: Any) -> Any:
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    kind: Any = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    options |= {"trust_remote_code": False, "attn_implementation": "eager", "experts_implementation": None}
-    model, report = kind.from_pretrained(source, dtype="auto", output_loading_info=True, **options)
-    if report["missing_keys"]:
-        raise Mistake(f"{source} lacks a language model's weights, such as {sorted(report['missing_keys'])[0]}")
-    return model.eval()
 
 
 def _layers(model: Any, cut: Cut) -> tuple[str, nn.ModuleList]:
@@ -147,7 +148,6 @@ def _build(teacher: Any, config: Any, cuts: list[Cut]) -> Any:
     unmatched = sorted({*report["missing_keys"], *report["unexpected_keys"]})
     if unmatched:
         raise Mistake(f"the kept layers don't fit their new places, at {unmatched[0]}, so this model can't be cut")
-    student.generation_config = teacher.generation_config
     return student
 
 
@@ -206,13 +206,13 @@ def write_student(args: argparse.Namespace) -> None:
     out = args.out.resolve()
     if out.exists() and any(out.iterdir()):
         raise Mistake(f"--out {args.out} already holds files; choose another")
-    if Path(args.teacher, "tuning.json").exists() or Path(args.teacher, "adapter_config.json").exists():
-        raise Mistake(f"{args.teacher} holds a tuning apart from its weights. Give a whole model, or a merged one")
-    config = transformers.AutoConfig.from_pretrained(args.teacher, trust_remote_code=False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.teacher, trust_remote_code=False)
-    cuts = _cuts(config, args)
+    if save.stored_tuning(args.teacher):
+        raise Mistake(f"{args.teacher} holds a tuning that can't be merged into its weights. Give a whole model")
+    flags = common.Args(trust_remote_code=args.trust_remote_code, dtype="fp32")
+    source = common.Model(args.teacher, flags, trained=False, seq2seq=None)
+    cuts = _cuts(source.config, args)
 
-    teacher = _load(args.teacher)
+    teacher = load.read(args.teacher, "auto", flags)
     config = copy.deepcopy(teacher.config)
     for cut in cuts:
         _cut_config(config, cut)
@@ -221,9 +221,12 @@ def write_student(args: argparse.Namespace) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:  # Only a checked student gets the name.
         folder = Path(scratch, "student")
-        _build(teacher, config, cuts).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        student = _load(folder)
+        base = save.base_of(args.teacher, flags.commits)
+        save.save_model(_build(teacher, config, cuts), base, flags.commits, teacher.dtype, folder)
+        _record_cut(folder / "config.json", teacher.config, config)
+        save.save_tokenizer(source, folder)
+        save.follow_umask(folder)
+        student = load.read(str(folder), "auto", flags)
         difference = logit_difference(teacher, student, cuts)
         if not difference <= max(1e-5, torch.finfo(student.dtype).eps):
             raise Mistake(
@@ -242,6 +245,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--layers", type=int, required=True, help="how many to keep; of an encoder-decoder's decoder")
     parser.add_argument("--encoder-layers", type=int, help="how many of the encoder's to keep (default: all)")
     parser.add_argument("--out", type=Path, required=True, help="the student's folder, new or empty")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code in the teacher's repository")
     args = parser.parse_args(argv)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -252,5 +256,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    os.environ["USE_HUB_KERNELS"] = "0"  # Otherwise some layers fetch code from the Hub as they are built.
     main()

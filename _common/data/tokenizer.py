@@ -13,7 +13,7 @@ import transformers
 
 from ..distributed import say
 from ..errors import Mistake, blame
-from ..flags import UNLIMITED, Args, ModelArgs
+from ..flags import UNLIMITED, Args
 from ..types import Row
 from .batch import Example
 from .chat_template import Template
@@ -21,15 +21,23 @@ from .prompt_formats import ALPACA_TEMPLATE, COT, OURS, PLAIN_TEMPLATE, literal,
 from .token_ids import bytes_of_tokens, frame_of, ids_of
 
 
-def _load_tokenizer(source: str, args: ModelArgs) -> Any:
+def at_commit(name: str, commits: Row) -> tuple[str, Any]:
+    """A folder and None, or of a Hub name, NAME[@REVISION], the repository and the revision that this run reads."""
+    repository, _, revision = name.partition("@")
+    return (name, None) if Path(name).exists() else (repository, commits.get(name) or revision or None)
+
+
+def _load_tokenizer(source: str, args: Args) -> Any:
+    name, revision = at_commit(source, args.commits)
     with blame(f"can't load a tokenizer from {source} (see --tokenizer)", Exception):
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=args.trust_remote_code)
+        options = {"revision": revision, "trust_remote_code": args.trust_remote_code}
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **options)
         if tokenizer.eos_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise Mistake("it is empty, or has no end token")
+            raise Mistake("it is empty, or has no stop token")
     return tokenizer
 
 
-def _choose_tokenizer(own: str, args: ModelArgs, trained: bool) -> Any:
+def _choose_tokenizer(own: str, args: Args, trained: bool) -> Any:
     tokenizer = _load_tokenizer(args.tokenizer or own, args)
     if args.tokenizer and not trained:  # A teacher whose own ids differ keeps them, so that the difference shows.
         with suppress(Mistake):
@@ -39,26 +47,28 @@ def _choose_tokenizer(own: str, args: ModelArgs, trained: bool) -> Any:
     return tokenizer
 
 
-def _configured_ends(name: str, base: str) -> list[int]:
+def _configured_ends(name: str, base: str, commits: Row) -> list[int]:
     """The tokens at which transformers' own sampling would stop."""
-    source = name if Path(name, "generation_config.json").exists() else base
+    source, revision = at_commit(name if Path(name, "generation_config.json").exists() else base, commits)
     for file in ("generation_config.json", "config.json"):
         with suppress(OSError, ValueError, TypeError):
-            ends = transformers.GenerationConfig.from_pretrained(source, file).eos_token_id
+            ends = transformers.GenerationConfig.from_pretrained(source, file, revision=revision).eos_token_id
             return [ends] if isinstance(ends, int) else list(ends or [])
     return []
 
 
 class Tokens:
-    """The base of `Model`. `base` is where the pretrained files are, if the folder `name` holds only a tuning."""
+    """The base of `Model`. If `name` holds only a tuning, `base` has the pretrained files and `own` any tokenizer."""
 
-    def __init__(self, name: str, base: str, args: Args, *, trained: bool = True, seq2seq: bool = False) -> None:
+    def __init__(
+        self, name: str, base: str, args: Args, *, own: str = "", trained: bool = True, seq2seq: bool = False
+    ) -> None:
         self.name = name
         self.args = args
         self.trained = trained
         self.seq2seq = seq2seq
-        own = name if Path(name, "tokenizer_config.json").exists() else base
-        self.tokenizer = tokenizer = _choose_tokenizer(own, args, trained)
+        self.tokenizer_source = args.tokenizer or own or base
+        self.tokenizer = tokenizer = _choose_tokenizer(own or base, args, trained)
         self.context = UNLIMITED  # tokens that a row may have; in an encoder-decoder, its prompt and its answer each
         self.borrows_template = False  # from its teacher
         self.learnt_template: str | None = tokenizer.chat_template  # to be saved with it
@@ -115,15 +125,17 @@ class Tokens:
             ours = None if own else PLAIN_TEMPLATE
         elif "instruction" in row:
             ours = None if own else template_of(COT) if "asks_for_value" in row else ALPACA_TEMPLATE
-        elif "prompt" in row and style != "auto":
+        elif "prompt" in row and style not in ("auto", "chat"):
             ours = ALPACA_TEMPLATE if style == "alpaca" else template_of(COT if style == "cot" else style)
         else:  # The rows are read as they stand.
             self.learnt_template = None if self.borrows_template else own
             return
         if ours:
-            end = self.prompt_end_ids if self.seq2seq else []
-            before, after = (literal(self.tokenizer.decode(ids)) for ids in (self.start_ids, end))
-            self.learnt_template = OURS + before + ours + after
+            before = self.tokenizer.decode(self.start_ids)
+            if ids_of(self.tokenizer, before + "a") != self.start_ids + ids_of(self.tokenizer, "a"):
+                before += " "  # SentencePiece marks the start of a text as it marks a space.
+            after = self.tokenizer.decode(self.prompt_end_ids if self.seq2seq else [])
+            self.learnt_template = OURS + literal(before) + ours + literal(after)
 
     def room_after(self, example: Example) -> int:
         """How many tokens of an answer the context has room for."""
@@ -136,7 +148,7 @@ class Tokens:
     def _own_ends(self, base: str) -> list[int]:
         """The generation config's ids may be those of another vocabulary than that of --tokenizer."""
         known = self.tokenizer.added_tokens_decoder if self.args.tokenizer else range(len(self.tokenizer))
-        return [index for index in _configured_ends(self.name, base) if index in known]
+        return [index for index in _configured_ends(self.name, base, self.args.commits) if index in known]
 
     def decode(self, answer: Sequence[int]) -> str:
         """An answer's text, with markers such as <think>, but without what the template puts around every reply."""
@@ -178,7 +190,7 @@ class Tokens:
         return [template, self.start_ids, self.prompt_end_ids, self.forced_ids, self.answer_end_ids]
 
     def fingerprint_of_tokens(self) -> str:
-        """A hash of the vocabulary, the template and its variables, and the start and end tokens."""
+        """A hash of the vocabulary, the template and its variables, and the start and stop tokens."""
         vocabulary = sorted(self.tokenizer.get_vocab().items())
         described = json.dumps([vocabulary, self.framing(), self.template.end_ids])
         return hashlib.sha256(described.encode()).hexdigest()

@@ -4,8 +4,8 @@ import copy
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -15,23 +15,22 @@ from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
-from ..data.tokenizer import Tokens
+from ..data.tokenizer import Tokens, at_commit
+from ..disk import read_json
 from ..distributed import say, warn
 from ..errors import Mistake, blame
-from ..flags import UNLIMITED, Args, ModelArgs, TuneArgs
+from ..flags import UNLIMITED, Args, TuneArgs
 from ..tuning.modes import check_flags, prompt_length, tune
-from ..tuning.peft_format import merge_adapters
+from ..tuning.peft_format import merge_adapter
 from ..tuning.projections import in_tower
 from ..types import Row
 from .forward import Network
-from .save import base_of, load_tuning, save_tuned, stored_tuning
-
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from .save import DTYPES, PROCESSOR_FILES, adapters_in, find_file, lineage, load_tuning, stored_tuning, tuning_of
 
 
 def compute_dtype(name: str) -> torch.dtype:
     if name != "auto":
-        return _DTYPES[name]
+        return DTYPES[name]
     if torch.cuda.is_available():
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -39,20 +38,46 @@ def compute_dtype(name: str) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def load_config(name: str, args: ModelArgs) -> tuple[Any, str]:
-    """A model's config, and where its pretrained files are."""
-    with blame(f"can't load the model {name}", Exception):
-        base = base_of(name)
-        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=args.trust_remote_code)
-    return config, base
-
-
-def tuning_of(name: str, args: Args, trained: bool) -> TuneArgs:
-    """The flags of the tuning that a model has: a stored one's, or else the command's."""
-    return stored_tuning(name) or (args if trained else TuneArgs())
-
-
 # --- Before any weights are read ---
+
+
+def locate(name: str, args: Args) -> tuple[Any, str, str]:
+    """A model's config, where its pretrained weights are, and where its tokenizer is. It settles their commits."""
+    with blame(f"can't load the model {name}", Exception):
+        *over, base = lineage(name, args.commits)
+        config = _read_config(base, args)
+        own = next((source for source in over if find_file(source, "tokenizer_config.json", args.commits)), base)
+    if args.tokenizer:
+        with suppress(OSError):  # Loading it will say what is wrong.
+            find_file(args.tokenizer, "tokenizer_config.json", args.commits)
+    return config, base, own
+
+
+def _read_config(name: str, args: Args) -> Any:
+    """It has a `quantization_config` only if the weights are in a format that we can dequantise."""
+    find_file(name, "config.json", args.commits)
+    source, revision = at_commit(name, args.commits)
+    config = transformers.AutoConfig.from_pretrained(
+        source, revision=revision, trust_remote_code=args.trust_remote_code
+    )
+    settings = vars(config.get_text_config()).pop("quantization_config", None)
+    settings = vars(config).pop("quantization_config", None) or settings
+    if not settings and (apart := find_file(name, "hf_quant_config.json", args.commits)):
+        settings = {"quant_method": "modelopt"} | read_json(apart)["quantization"]
+    if settings:
+        config.quantization_config = _dequantisable(settings)
+    return config
+
+
+def _dequantisable(settings: Row) -> Row:
+    """Other tools' FP8 differs from transformers' only in the scales' name."""
+    method = settings.get("quant_method")
+    if method in _DEQUANTISERS:
+        return settings
+    kind = " ".join(str(settings[key]) for key in ("quant_method", "quant_algo", "format") if key in settings)
+    if kind in ("modelopt FP8", "fbgemm_fp8", "compressed-tensors float-quantized"):
+        return {"quant_method": "fp8"}
+    raise Mistake(f"it is quantised with {kind or settings}, and we read only FP8 and MXFP4. Use the unquantised model")
 
 
 def check(model: Tokens, config: Any) -> None:
@@ -125,8 +150,7 @@ def build_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, tra
     """Trained weights are in float32. Frozen matrices are in `dtype`, the computation's, unless `fp32` is asked for."""
     sketch = _sketch(name, model, config, dtype, trained, fp32)  # so that a refusal comes before the long wait
     _check_room(sketch)
-    hf = read(base_of(name), config, torch.float32 if trained or fp32 else dtype, model.args)
-    merge_adapters(hf, name)
+    hf = read(name, torch.float32 if trained or fp32 else dtype, model.args)
     for key, weight in hf.named_parameters():  # Reading thaws what the model froze.
         weight.requires_grad = sketch.hf.get_parameter(key).requires_grad
 
@@ -136,9 +160,9 @@ def build_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, tra
     net.can_end_turn = not trained or _tells_apart(hf, model.end_of_turn)
     if not net.can_end_turn and not _tells_apart(hf, model.tokenizer.eos_token_id):
         raise Mistake(f"--tune {model.args.tune} leaves its head frozen, which knows no stop token; use --tune full")
-    net.stored_dtype = stored_dtype(config)
+    net.stored_dtype = torch.bfloat16 if _quantisation(config) else config.dtype or config.get_text_config().dtype
     if net.seq2seq:
-        net.start_token = start_token(hf, model.tokenizer)
+        net.start_token = _start_token(hf, model.tokenizer)
     return net
 
 
@@ -147,7 +171,7 @@ def _assemble(
 ) -> tuple[Network, list[str]]:
     """The network with its tuning, and what that passes over."""
     args = model.args
-    adjust(hf, args.dropout if trained else None)
+    _adjust(hf, args.dropout if trained else None)
     net = Network(hf, dtype)
     torch.manual_seed(args.seed)
     with blame(f"--tune {tuning.tune}"):
@@ -159,7 +183,7 @@ def _assemble(
         is_exact = fp32 or weight.requires_grad or weight.ndim < 2 or (whole and key.startswith("hf."))
         if not is_exact:
             weight.data = weight.data.to(dtype)
-    net.has_dropout = any(getattr(module, key) for module, key in dropouts(net))
+    net.has_dropout = any(getattr(module, key) for module, key in _dropouts(net))
     net.autocasts = trained or fp32 or tuning.tune != "full"
     return net.eval(), gaps
 
@@ -194,42 +218,15 @@ def _tells_apart(hf: Any, token: int) -> bool:
     return int((distances < 0.05 * head.weight.norm(dim=1).median()).sum()) <= 1
 
 
-# --- Saving ---
-
-
-def save_network(net: Network, model: Tokens, folder: Path) -> None:
-    """`net` is a copy in float32 and in main memory, which may be changed."""
-    tokenizer = copy.deepcopy(model.tokenizer)
-    tokenizer.chat_template = model.learnt_template
-    tokenizer.save_pretrained(folder)
-    if net.hf.can_generate():
-        _set_special_tokens(net.hf.generation_config, net, model)
-    save_tuned(net, tuning_of(model.name, model.args, model.trained), model.name, _saved_dtype(net, model), folder)
-
-
-def _set_special_tokens(generation: Any, net: Network, model: Tokens) -> None:
-    """So that generate() starts and stops as the model has learnt to."""
-    generation.eos_token_id = model.stop_ids
-    if net.seq2seq:
-        generation.decoder_start_token_id = net.start_token
-    if len(model.forced_ids) == 1:
-        generation.forced_bos_token_id = model.forced_ids[0]
-
-
-def _saved_dtype(net: Network, model: Tokens) -> torch.dtype:
-    if model.args.save_dtype != "auto":
-        return _DTYPES[model.args.save_dtype]
-    if net.stored_dtype == net.dtype == torch.bfloat16:
-        return torch.bfloat16
-    return torch.float32
-
-
 # --- transformers' own model, and the few changes that we make to it ---
 
-_UNPACKING: Row = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
+_DEQUANTISERS: Row = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
+
+# What a checkpoint may hold that is no weight: masks and positions, which are computed, and FP8 activations' scales.
+_NO_WEIGHTS = r"(att\w+\.(masked_)?bias|\.(causal_mask|inv_freq|position_ids|(input|activation|[qkv]+)_scale(_ub)?))$"
 
 
-def _auto_class(config: Any, args: Args) -> Any:
+def _auto_class(config: Any) -> Any:
     """A checkpoint with a vision tower is read whole, so that it is saved as the class that it was."""
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
@@ -245,47 +242,67 @@ def _on_meta_device(config: Any, dtype: torch.dtype, args: Args) -> Any:
     """The model on the meta device. Unlike one that is read from files, it shows which weights it means to freeze."""
     with blame("transformers can't build it", Exception), torch.device("meta"):
         try:
-            return _auto_class(config, args).from_config(copy.deepcopy(config), **_options(config, dtype, args))
+            return _auto_class(config).from_config(copy.deepcopy(config), **_options(config, dtype, args))
         except ValueError as error:
             if "Unrecognized configuration class" not in str(error):
                 raise
     raise Mistake(f"a {config.model_type} model doesn't write text from text")
 
 
-def read(source: str, config: Any, dtype: torch.dtype, args: Args) -> Any:
-    kind = _auto_class(config, args)
-    options = _options(config, dtype, args)
-    unpacking = _UNPACKING.get(_quantization(config))
-    if unpacking:
-        options["quantization_config"] = unpacking(dequantize=True)
-    with blame("can't load the weights", Exception):
-        hf, report = kind.from_pretrained(source, output_loading_info=True, use_kernels=False, **options)
-    if report["missing_keys"]:
-        raise Mistake(f"it lacks a language model's weights, such as {min(report['missing_keys'])}")
-    for weight in hf.parameters() if unpacking else ():
-        if weight.dtype == torch.bfloat16:  # Unpacking gives this type, whatever was asked for.
-            weight.data = weight.data.to(dtype)
-    if unpacking:  # Otherwise transformers 5.17 saves the unpacked weights under the packed ones' names.
-        hf._weight_conversions = None
-    try:
-        hf.generation_config.validate(strict=True)
-    except ValueError:  # We never use these settings, but transformers would refuse to save a model with them.
-        hf.generation_config = transformers.GenerationConfig.from_model_config(hf.config)
+def read(name: str, dtype: torch.dtype | str, args: Args) -> Any:
+    """transformers' model with all its weights, dequantised, and with any peft adapters merged in."""
+    config, base, _ = locate(name, args)
+    source, revision = at_commit(base, args.commits)
+    options = _options(config, dtype, args) | {"revision": revision, "use_kernels": False}
+    method = _quantisation(config)
+    if method:
+        options |= {"config": config, "quantization_config": _DEQUANTISERS[method](dequantize=True)}
+    if method == "fp8":
+        options["key_mapping"] = {r"\.weight_scale$": ".weight_scale_inv"}
+    hf = _read_whole(_auto_class(config), name, source, options)
+    if method:
+        hf._weight_conversions = None  # Otherwise transformers saves these weights under the quantised ones' names.
+        for weight in hf.parameters():
+            if weight.dtype == torch.bfloat16 and dtype != "auto":  # Dequantising gives it, whatever was asked for.
+                weight.data = weight.data.to(dtype)
+    for adapter, weights in reversed(adapters_in(name, args.commits)):
+        merge_adapter(hf, adapter, weights)
+    for file in PROCESSOR_FILES:  # Saving will need them, and the Hub may be out of reach by then.
+        find_file(base, file, args.commits)
     return hf
 
 
-def _quantization(config: Any) -> str:
-    settings = getattr(config, "quantization_config", None) or {}
-    return settings.get("quant_method", "")
+def _read_whole(kind: Any, name: str, source: str, options: Row) -> Any:
+    """Refuse a checkpoint that lacks a weight, or has one inside the model that nothing reads. Name the others."""
+    unread: set[str] = set()
+    excuse = transformers.PreTrainedModel._adjust_missing_and_unexpected_keys
+
+    def note_and_excuse(hf: Any, report: Any) -> None:  # A class lists what it may drop, and the report omits those.
+        unread.update(key for key in report.unexpected_keys if not re.search(_NO_WEIGHTS, key))
+        excuse(hf, report)
+
+    noting = patch.object(transformers.PreTrainedModel, excuse.__name__, note_and_excuse)
+    with blame("can't load the weights", Exception), noting:
+        hf, report = kind.from_pretrained(source, output_loading_info=True, **options)
+    if report["missing_keys"]:
+        raise Mistake(f"it lacks a language model's weights, such as {min(report['missing_keys'])}")
+    parts = {key for module in (hf, hf.base_model) for key, _ in module.named_children()}
+    inside = [key for key in unread.intersection(report["unexpected_keys"]) if key.partition(".")[0] in parts]
+    if inside:
+        raise Mistake(
+            f"{type(hf).__name__} doesn't read {len(inside)} of its tensors, such as {min(inside)}, so it would not be "
+            "the same model. Its config.json may be another model's, or leave out how it is quantised"
+        )
+    if unread:
+        say(f"{name}: {len(unread)} tensors, such as {min(unread)}, are no part of its language model and are dropped.")
+    return hf
 
 
-def stored_dtype(config: Any) -> torch.dtype | None:
-    if _quantization(config) in _UNPACKING:
-        return torch.bfloat16
-    return config.dtype or config.get_text_config().dtype
+def _quantisation(config: Any) -> str:
+    return getattr(config, "quantization_config", {}).get("quant_method", "")
 
 
-def _options(config: Any, dtype: torch.dtype, args: Args) -> Row:
+def _options(config: Any, dtype: torch.dtype | str, args: Args) -> Row:
     if not args.trust_remote_code:  # Some layers fetch a kernel whatever `use_kernels` says, all through this function.
         hub_kernels.get_kernel_hub = _refuse_kernel
     options: Row = {"dtype": dtype, "trust_remote_code": args.trust_remote_code}
@@ -299,7 +316,7 @@ def _refuse_kernel(name: str, **_: Any) -> NoReturn:
     raise FileNotFoundError(f"it would fetch and run {name} from the Hub; to allow that, add --trust-remote-code")
 
 
-def start_token(hf: Any, tokenizer: Any) -> int:
+def _start_token(hf: Any, tokenizer: Any) -> int:
     """What an encoder-decoder's decoder reads first. mBART names none, and takes the target's language token."""
     token = getattr(hf.config, "decoder_start_token_id", None)
     if token is None:
@@ -313,7 +330,7 @@ def start_token(hf: Any, tokenizer: Any) -> int:
     return token
 
 
-def dropouts(net: nn.Module) -> list[tuple[nn.Module, str]]:
+def _dropouts(net: nn.Module) -> list[tuple[nn.Module, str]]:
     """Each module that keeps a dropout rate, and under what name."""
     found = []
     for module in net.modules():
@@ -323,10 +340,10 @@ def dropouts(net: nn.Module) -> list[tuple[nn.Module, str]]:
     return found
 
 
-def adjust(hf: Any, dropout: float | None) -> None:
+def _adjust(hf: Any, dropout: float | None) -> None:
     """Change the modules and not the config, so that a saved model keeps its own settings."""
     if dropout is not None:
-        for module, key in dropouts(hf):
+        for module, key in _dropouts(hf):
             setattr(module, key, dropout)
     for module in hf.modules():
         for key, value in [*vars(module).items(), *module.named_children()]:

@@ -116,7 +116,8 @@ class Config:
         if has_begun(out):
             self._stored = config
         self._date = self._stored.get("date") or self.flags["template_date"] or date.today().isoformat()
-        settled: Row = {"template_date": self._date}
+        commits = {} if is_finished(out) else dict(self._stored.get("commits", {}))
+        settled: Row = {"template_date": self._date, "commits": commits}
         if not self._stored:
             return settled
         if config["script"] != self.script:
@@ -178,6 +179,7 @@ class Config:
     def write(self, out: Path, data: Data, models: Sequence[Source]) -> None:
         """Record a new run, or add to a begun one what it didn't record."""
         latest = {"date": self._date, "data": self._digests(data), "weights": self.fingerprints(out, models)}
+        latest |= {"commits": self._args.commits} if self._args.commits else {}
         before = read_config(out)
         config = (self._stored or self._new_record()) | latest
         if not self._stored and config != before:  # Any baselines belong to the command before.

@@ -1,6 +1,5 @@
 """A LoRA as the peft library stores it: writing ours, and merging one into its base."""
 
-import os
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -12,28 +11,23 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..disk import read_json, write_json
+from ..disk import write_json
 from ..errors import Mistake, blame
 from ..model.forward import Network
 from ..types import Row
 from .projections import matrix_of, set_matrix
 
 WEIGHTS = "adapter_model.safetensors"
-_CONFIG = "adapter_config.json"
+CONFIG = "adapter_config.json"
 _ROOT = "base_model.model."  # Every tensor's name begins with it.
 _NESTED = ".base_layer"  # peft wraps a layer once for each stack of experts, and so the earlier stack is further in.
-
-
-def adapter_config(name: str) -> Row | None:
-    path = Path(name, _CONFIG)
-    return read_json(path) if path.exists() else None
 
 
 # --- Writing ---
 
 
-def save_adapter(net: Network, source: str, folder: Path) -> None:
-    """`source` is the name of the model that was tuned."""
+def save_adapter(net: Network, base: str, commit: str | None, folder: Path) -> None:
+    """`base` is the model that was tuned: a folder, or a Hub name with its `commit`."""
     parts = defaultdict(list)
     for update in list[Any](net.tuning):
         parts[update.target, update.key].append(update)
@@ -56,7 +50,8 @@ def save_adapter(net: Network, source: str, folder: Path) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if net.seq2seq else "CAUSAL_LM",
-        "base_model_name_or_path": os.path.abspath(source) if Path(source).exists() else source,
+        "base_model_name_or_path": base,
+        "revision": commit,
         "target_modules": linears,
         "r": rank,
         "lora_alpha": rank * update.scale,
@@ -65,7 +60,7 @@ def save_adapter(net: Network, source: str, folder: Path) -> None:
     }
     if stacks:
         config |= {"target_parameters": stacks, "lora_dropout": 0.0}  # With these, peft refuses any dropout.
-    write_json(folder / _CONFIG, config)
+    write_json(folder / CONFIG, config)
     save_file(tensors, folder / WEIGHTS)
 
 
@@ -86,14 +81,10 @@ def _tuned_stacks(layer: nn.Module, name: str, targets: list[str]) -> list[str]:
 # --- Reading ---
 
 
-def merge_adapters(hf: nn.Module, name: str) -> None:
-    """If `name` is an adapter, add it to the weights of its base, `hf`, after any adapter that it was trained on."""
-    config = adapter_config(name)
-    if config is None:
-        return
-    merge_adapters(hf, config["base_model_name_or_path"])
+def merge_adapter(hf: nn.Module, config: Row, weights: Path) -> None:
+    """Add an adapter to the weights of its base, `hf`."""
     with blame("can't read the adapter", Exception):
-        tensors = load_file(Path(name, WEIGHTS))
+        tensors = load_file(weights)
         _check_plain(config, tensors)
         layers = {_plain_name(path): module for path, module in hf.named_modules()}
         for key in tensors:
