@@ -1,7 +1,5 @@
 """A row's fields as text, and format strings over them."""
 
-from __future__ import annotations
-
 import string
 from functools import cache
 from typing import Any
@@ -33,20 +31,12 @@ def as_text(value: Any) -> str:
 @cache
 def template_fields(template: str) -> list[str]:
     """The fields that a format string reads: `choices` for `{Choices[text][0]}`."""
-    fields = []
-    for _, name, _, _ in string.Formatter().parse(template):
-        if name:
-            fields.append(name.split("[")[0].strip().lower())
-    return fields
+    return [name.split("[")[0].strip().lower() for _, name, _, _ in string.Formatter().parse(template) if name]
 
 
 def formatted_fields(template: str) -> list[str]:
     """The fields that carry a format, as in `{score:.2f}` or `{name!r}`, which `fill_template` doesn't apply."""
-    fields = []
-    for _, name, form, conversion in string.Formatter().parse(template):
-        if form or conversion:
-            fields.append(str(name))
-    return fields
+    return [str(name) for _, name, form, conversion in string.Formatter().parse(template) if form or conversion]
 
 
 def look_up(name: str, row: Row, option: str = _USUAL_FLAGS) -> Any:

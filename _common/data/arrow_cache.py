@@ -4,11 +4,13 @@ NAME-KEY.arrow holds the examples, and NAME-KEY.json, written last, their summar
 that shapes them. Where that can't be known, the file goes into once/ and serves one start.
 """
 
+import ctypes
 import hashlib
 import inspect
 import json
 import os
 import pickle
+import signal
 import sys
 import uuid
 from collections import Counter
@@ -23,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import torch
 from datasets.arrow_writer import ArrowWriter
 from torch.utils.data import DataLoader
 
@@ -41,6 +44,7 @@ UNSPELT = "with characters that the tokenizer lacks"
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 2**20
 _MOST_WORKERS = 16  # The one process that reads the rows can't feed more.
+_PR_SET_PDEATHSIG = 1
 _COLUMNS = {"example": "large_string", "prompt_tokens": "int64", "answer_tokens": "int64"}  # The example is JSON.
 
 NumberedRow = tuple[int, tuple[str, Row]]  # a row's index among its split's sources, where it stands, and the row
@@ -164,12 +168,18 @@ def _cores() -> int:
     return min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if sys.platform == "linux" else 0
 
 
+def _start_worker(_: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # It ends with its parent, even a killed one.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The tokenizer's threads don't survive a fork.
+
+
 def _tokenised(work: Any, batches: Iterator[list[NumberedRow]]) -> Iterator[Any]:
     """Each batch's result, in order. Forked workers needn't import torch, and the encoder needn't be picklable."""
     yield from map(work.__getitem__, islice(batches, 2))  # A short job is done before a worker could start.
     following = list(islice(batches, 1))
     if following and is_pure(work.encode) and _cores() > 1:
         options: Row = {"num_workers": _cores(), "multiprocessing_context": "fork", "collate_fn": lambda result: result}
+        options |= {"worker_init_fn": _start_worker, "generator": torch.Generator()}  # It must not draw from the run's.
         yield from DataLoader(work, batch_size=None, sampler=chain(following, batches), **options)
     else:
         yield from map(work.__getitem__, chain(following, batches))

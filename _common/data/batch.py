@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -25,7 +26,7 @@ class Example:
     text: str = ""  # the prompt
     references: list[str] = field(default_factory=list)
     row: Row = field(default_factory=dict)  # the prompt's fields, and those that weigh, group or judge the answer
-    place: int = 0  # in the step's global batch, or in the split being scored
+    place: int = 0  # in the step's global batch, or in the split being evaluated
     columns: Row = field(default_factory=dict)  # the row's other fields, as the file has them
     index: int = 0  # of the row among its split's sources, counted from 0
     cue: list[int] = field(default_factory=list)  # the generation prompt's last tokens, if a finished turn lacks them
@@ -33,16 +34,16 @@ class Example:
 
     def with_answer(self, answer: list[int]) -> Example:
         """The prompt as sampling sees it, and an answer that alone carries loss."""
-        if answer and answer is self.answer:  # The row's own answer was not written after the cue.
+        if answer and answer is self.answer:  # The row's own answer was not written after `cue`.
             return replace(self, learned=[])
         return replace(self, prompt=self.prompt + self.cue, cue=[], answer=answer, learned=[])
 
 
-def remove_middle(example: Example, budget: int) -> None:
+def remove_middle(example: Example, max_length: int) -> None:
     """Shorten a prompt where it hurts least, so that the task and the closing words stay."""
-    head = budget // 2
+    head = max_length // 2
     del example.cue[head:]
-    extra = len(example.prompt) + len(example.cue) - budget
+    extra = len(example.prompt) + len(example.cue) - max_length
     if extra <= 0:
         return
     del example.prompt[head : head + extra]
@@ -56,13 +57,13 @@ def marked_text(example: Example, tokenizer: Any) -> str:
     ids = example.prompt + example.answer
     with_loss = {*example.learned, *range(len(example.prompt), len(ids))}
     pieces = []
-    shown = ""
+    before: list[int] = []  # Decoded without the one before it, a stretch would hide a space at its start.
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     for has_loss, places in groupby(range(len(ids)), key=with_loss.__contains__):
-        # Decoded on its own, a stretch would hide a space at its start.
-        so_far = tokenizer.decode(ids[: max(places) + 1], clean_up_tokenization_spaces=False)
-        piece = repr(so_far[len(shown) :])[1:-1]
+        stretch = [ids[place] for place in places]
+        piece = repr(decode(before + stretch)[len(decode(before)) :])[1:-1]
         pieces.append(f"⟦{piece}⟧" if has_loss else piece)
-        shown = so_far
+        before = stretch
     return "".join(pieces)
 
 

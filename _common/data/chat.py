@@ -1,11 +1,8 @@
 """A conversation as its chat template writes it, and where the assistant's parts stand in that text."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import dataclass
-from itertools import islice
 
 from ..errors import Mistake
 from ..types import Row
@@ -19,7 +16,7 @@ class Reply:
 
     start: int  # how much of the prompt comes before it: all, unless the finished turn lacks the prompt's end
     text: str
-    end: int | None = None  # the end token that must follow, if the text has none
+    end: int | None = None  # the stop token that must follow, if the text has none
 
 
 class Chat:
@@ -34,7 +31,7 @@ class Chat:
         self._added = 0  # turns at the start that the row doesn't have
         if tools and not self.tools:
             self._put_in_text(tools)
-        self.prompt = template.render(self.turns, self.tools, cued=True)
+        self.prompt = template.render(self.turns, self.tools, prompted=True)
         if not template.shows_text:
             raise Mistake(f"the chat template of {template.name} doesn't show a turn's text; see --template alpaca")
 
@@ -60,9 +57,9 @@ class Chat:
             if content.rstrip().endswith(end):
                 content = content.rstrip().removesuffix(end)
         turn = turn | {"content": content}
-        if template.doubles_thoughts and template.shows_thoughts and END_THINK in content:
-            thought, _, content = content.partition(END_THINK)
-            turn |= {"reasoning_content": thought.strip().removeprefix(THINK).strip(), "content": content.lstrip()}
+        if template.doubles_reasoning and template.shows_reasoning and END_THINK in content:
+            reasoning, _, content = content.partition(END_THINK)
+            turn |= {"reasoning_content": reasoning.strip().removeprefix(THINK).strip(), "content": content.lstrip()}
         if "tool_calls" in turn and template.arguments is None:
             return calls_in_text(turn)
         if "tool_calls" in turn and template.arguments is str:
@@ -73,13 +70,13 @@ class Chat:
         """A reply that isn't `finished` stops at its last word."""
         template = self.template
         turn = self._fitted(turn)
-        if not template.shows_thoughts and "reasoning_content" in turn:
+        if not template.shows_reasoning and "reasoning_content" in turn:
             content = f"{THINK}\n{turn['reasoning_content']}\n{END_THINK}\n\n{turn['content']}"
             turn = without(turn, "reasoning_content") | {"content": content}
 
         whole = template.render([*self.turns, turn], self.tools)
         start, text = self._split(whole, turn)
-        if _spoils_thought(turn["content"], text):
+        if _spoils_reasoning(turn["content"], text):
             start, text = self._as_written(turn["content"])
         length = length_through_end(template, text, turn)
         if not finished:
@@ -95,19 +92,19 @@ class Chat:
             return len(self.prompt), whole[len(self.prompt) :]
 
         # The finished turn lacks the end of the generation prompt, or it has changed how earlier turns are written.
-        places = Places(self.template, [*self.turns, turn], self.tools, whole, cued=False)
+        places = Places(self.template, [*self.turns, turn], self.tools, whole, prompted=False)
         found_at, start = places.start(len(self.turns))
         return start, whole[found_at:]
 
     def _as_written(self, content: str) -> tuple[int, str]:
-        """A reply that begins with a thought, as the model would write it after the generation prompt."""
+        """A reply that begins with reasoning, as the model would write it after the generation prompt."""
         lead = self.template.lead
         start = len(self.prompt)
-        if self.template.opened_thought:
+        if self.template.opened_reasoning:
             return start, content.lstrip().removeprefix(THINK).lstrip() + self.template.closing
-        empty_thought = re.search(f"{THINK}|{END_THINK}", lead)
-        if empty_thought and self.prompt.endswith(lead):
-            start -= len(lead) - empty_thought.start()
+        empty_reasoning = re.search(f"{THINK}|{END_THINK}", lead)
+        if empty_reasoning and self.prompt.endswith(lead):
+            start -= len(lead) - empty_reasoning.start()
         return start, content + self.template.closing
 
     def spans(self) -> dict[int, tuple[int, int]]:
@@ -115,7 +112,7 @@ class Chat:
         numbers = [number for number, turn in enumerate(self.turns) if is_learnt(turn)]
         if not numbers:
             return {}
-        places = Places(self.template, self.turns, self.tools, self.prompt, cued=True)
+        places = Places(self.template, self.turns, self.tools, self.prompt, prompted=True)
         return {number - self._added: places.span(number) for number in numbers if places.answers_something(number)}
 
 
@@ -127,21 +124,21 @@ def _with_text_arguments(call: Row) -> Row:
 
 
 def _left_open(template: Template, text: str, turn: Row) -> str:
-    """A reply's text without what closes it, or closes its thought if it got no further."""
+    """A reply's text without what closes it, or closes its reasoning if it got no further."""
     closing = template.closing
     if not turn["content"] and "reasoning_content" in turn:
-        closing = template.after_thought.rstrip()
+        closing = template.after_reasoning.rstrip()
     if closing and closing in text:
         return text[: text.rindex(closing)]
     return text
 
 
-def _spoils_thought(content: str, text: str) -> bool:
-    """Whether a template has dropped the thought that a reply begins with, or closed one that is still open."""
+def _spoils_reasoning(content: str, text: str) -> bool:
+    """Whether a template has dropped the reasoning that a reply begins with, or closed it while it is still open."""
     if not content.lstrip().startswith(THINK):
         return False
-    thought = content.partition(END_THINK)[0].strip().removeprefix(THINK).strip()
-    return thought not in text or END_THINK not in content
+    reasoning = content.partition(END_THINK)[0].strip().removeprefix(THINK).strip()
+    return reasoning not in text or END_THINK not in content
 
 
 # --- Finding the replies ---
@@ -152,7 +149,7 @@ _MARK = re.compile(r"zq0(\d+)mark")
 
 
 def length_through_end(template: Template, text: str, turn: Row) -> int | None:
-    """How far a reply's end token is from its start. The reply's own text may quote some end tokens before that."""
+    """How far a reply's stop token is from its start. The reply's own text may quote some stop tokens before that."""
     if not template.ends:
         return None
     pattern = re.compile("|".join(map(re.escape, template.ends)))
@@ -164,16 +161,18 @@ def length_through_end(template: Template, text: str, turn: Row) -> int | None:
 
 
 class Places:
-    """`text` is what the template makes of the turns and tools, with the generation prompt if `cued`."""
+    """`text` is what the template makes of the turns and tools, with the generation prompt if `prompted`."""
 
-    def __init__(self, template: Template, turns: list[Row], tools: list[Row] | None, text: str, cued: bool) -> None:
+    def __init__(
+        self, template: Template, turns: list[Row], tools: list[Row] | None, text: str, prompted: bool
+    ) -> None:
         self._template = template
         self._tools = tools
         self._text = text
         self._spans: dict[int, tuple[int, int]] = {}
         for share in (1, 0.5):  # Some templates look at how a turn ends, and then the mark goes in its middle.
             self._turns = [_with_mark(turn, number, share) for number, turn in enumerate(turns)]
-            pieces = _MARK.split(template.render(self._turns, tools, cued))
+            pieces = _MARK.split(template.render(self._turns, tools, prompted))
             if "".join(pieces[::2]) == text:
                 break
         else:
@@ -199,9 +198,12 @@ class Places:
         return self._spans[number]
 
     def _find_span(self, number: int) -> tuple[int, int]:
-        # Writing all earlier turns for each reply would take quadratic time, so begin at the question before last.
-        questions = (turn for turn in range(number - 1, 0, -1) if self._turns[turn]["role"] == "user")
-        start, _ = self.start(number, since=next(islice(questions, 1, None), 0))
+        # Writing all earlier turns for each reply would take quadratic time. Two questions and the last call will do.
+        question = self._last(number, "user")
+        call = max(question + 1, self._last(self._last(number, "tool"), "assistant"))
+        start, _ = self.start(
+            number, self._turns[self._last(question, "user") : question + 1] + self._turns[call:number]
+        )
         later = [place for other, place in self._marks.items() if other > number and place > start]
         stretch = self._text[start : min(later, default=None)]
         turn = self._turns[number]
@@ -220,9 +222,12 @@ class Places:
             return start, start + stretch.index(closing) + len(closing)
         raise self._refusal()
 
-    def start(self, number: int, since: int = 0) -> tuple[int, int]:
+    def _last(self, before: int, role: str) -> int:
+        return next((number for number in reversed(range(before)) if self._turns[number]["role"] == role), 0)
+
+    def start(self, number: int, earlier: list[Row] | None = None) -> tuple[int, int]:
         """Where the text and a reply's own generation prompt part ways: in the one, and in the other."""
-        prompt = self._template.render(self._turns[since:number], self._tools, cued=True)
+        prompt = self._template.render(earlier or self._turns[:number], self._tools, prompted=True)
         marks = [found for found in _MARK.finditer(prompt) if int(found[1]) in self._marks]
         if not marks:
             raise self._refusal()

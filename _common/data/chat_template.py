@@ -1,7 +1,5 @@
 """A chat template, and what it does with each part of a conversation, which is found by trying it."""
 
-from __future__ import annotations
-
 import json
 import re
 from contextlib import suppress
@@ -10,6 +8,7 @@ from typing import Any
 
 from ..errors import Mistake
 from ..flags import DataArgs
+from ..format_strings import as_text
 from ..types import Row
 from .messages import without
 from .prompt_formats import PLAIN_TEMPLATE
@@ -24,7 +23,7 @@ _SYSTEM = {"role": "system", "content": "zq9system"}
 _ASKED = {"role": "user", "content": "zq1asked"}
 _REPLY = {"role": "assistant", "content": "zq2reply"}
 _NEXT = {"role": "user", "content": "zq3next"}
-_THOUGHT = "zq4thought"
+_REASONING = "zq4reasoning"
 _RESULT = {"role": "tool", "name": "zq5tool", "tool_call_id": "zq6callid", "content": "zq7result"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": "zq5tool", "description": "x", "parameters": _PARAMETERS}}]
@@ -79,9 +78,9 @@ class Template:
         if tokenizer.unk_token_id not in end_ids:  # GPT-2 has one token for both.
             self._markers.pop(tokenizer.unk_token_id, None)
         self.end_ids = [index for index in end_ids if index in self._markers]
-        self.shows_system = _SYSTEM["content"] in self._try([_SYSTEM, _ASKED], cued=True)
+        self.shows_system = _SYSTEM["content"] in self._try([_SYSTEM, _ASKED], prompted=True)
         self._try_a_reply()
-        self._try_thoughts()
+        self._try_reasoning()
         self._try_tools()
         self.ends = [self._markers[index] for index in self.end_ids]  # as text
 
@@ -91,8 +90,8 @@ class Template:
             source = self.tokenizer.get_chat_template(tools=tools)
         return self._clock + source if "strftime_now" in source else source
 
-    def render(self, turns: list[Row], tools: list[Row] | None = None, cued: bool = False) -> str:
-        """`cued` adds the generation prompt."""
+    def render(self, turns: list[Row], tools: list[Row] | None = None, prompted: bool = False) -> str:
+        """`prompted` adds the generation prompt."""
         messages = []
         for turn in turns:
             message = without(turn, "loss")
@@ -100,14 +99,14 @@ class Template:
                 message["thinking"] = turn["reasoning_content"]  # gpt-oss's name for it
             messages.append(message)
         try:
-            options = {"tools": tools, "chat_template": self.source(tools), "add_generation_prompt": cued}
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **self.variables)
+            options = {"tools": tools, "chat_template": self.source(tools), "add_generation_prompt": prompted}
+            return as_text(self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **self.variables))
         except Exception as error:
             raise Mistake(f"the chat template of {self.name} refuses this conversation: {error}") from None
 
-    def _try(self, turns: list[Row], tools: list[Row] | None = None, cued: bool = False) -> str:
+    def _try(self, turns: list[Row], tools: list[Row] | None = None, prompted: bool = False) -> str:
         with suppress(Mistake):
-            return self.render(turns, tools, cued)
+            return self.render(turns, tools, prompted)
         return ""
 
     def _markers_in(self, text: str) -> list[int]:
@@ -121,7 +120,7 @@ class Template:
         return before + marker
 
     def _try_a_reply(self) -> None:
-        prompt = self._try([_ASKED], cued=True)
+        prompt = self._try([_ASKED], prompted=True)
         finished = self._try([_ASKED, _REPLY])
         self.shows_text = _ASKED["content"] in prompt and _REPLY["content"] in finished
         self.lead = _after(prompt, _ASKED["content"])  # from the user's last word to where sampling starts
@@ -153,30 +152,30 @@ class Template:
         if index not in self.end_ids:
             self.end_ids.append(index)
 
-    def _try_thoughts(self) -> None:
-        text = self._try([_ASKED, _REPLY | {"reasoning_content": _THOUGHT}])
-        self.shows_thoughts = _THOUGHT in text
-        self.before_thought = _after(text, _ASKED["content"], _THOUGHT).removeprefix(self.lead)
-        self.after_thought = _after(text, _THOUGHT, _REPLY["content"])
-        if self._earlier_end is not None and self._earlier_end not in self._markers_in(self.after_thought):
-            self._add_end(self._earlier_end)  # In gpt-oss it also ends a thought, and sampling must go on.
+    def _try_reasoning(self) -> None:
+        text = self._try([_ASKED, _REPLY | {"reasoning_content": _REASONING}])
+        self.shows_reasoning = _REASONING in text
+        self.before_reasoning = _after(text, _ASKED["content"], _REASONING).removeprefix(self.lead)
+        self.after_reasoning = _after(text, _REASONING, _REPLY["content"])
+        if self._earlier_end is not None and self._earlier_end not in self._markers_in(self.after_reasoning):
+            self._add_end(self._earlier_end)  # In gpt-oss it also ends reasoning, and sampling must go on.
 
-        self.opened_thought = ""  # the end of the generation prompt, if that opens a thought
+        self.opened_reasoning = ""  # the end of the generation prompt, if that opens reasoning
         if self.lead.rstrip().endswith(THINK):
-            self.opened_thought = self.lead[self.lead.rindex(THINK) :]
-        content = f"{THINK}\n{_THOUGHT}\n{END_THINK}\n\n{_REPLY['content']}"
+            self.opened_reasoning = self.lead[self.lead.rindex(THINK) :]
+        content = f"{THINK}\n{_REASONING}\n{END_THINK}\n\n{_REPLY['content']}"
         text = _after(self._try([_ASKED, _REPLY | {"content": content}]), _ASKED["content"])
-        self.doubles_thoughts = text.count(END_THINK) > 1
+        self.doubles_reasoning = text.count(END_THINK) > 1
 
     def _try_tools(self) -> None:
-        self.shows_tools = "zq5tool" in self._try([_ASKED], _TOOLS, cued=True)
+        self.shows_tools = "zq5tool" in self._try([_ASKED], _TOOLS, prompted=True)
         self.arguments = None  # the type in which the template takes a call's arguments, if it shows calls
         call = _REPLY
         for arguments in ('{"x": "zq8value"}', {"x": "zq8value"}):
             if "zq8value" in self._try([_ASKED, _call(arguments)], _TOOLS):
                 self.arguments = type(arguments)
                 call = _call(arguments)
-        answered = self._try([_ASKED, call, _RESULT], _TOOLS, cued=True)
+        answered = self._try([_ASKED, call, _RESULT], _TOOLS, prompted=True)
         self.shows_results = _RESULT["content"] in answered
 
         self.end_of_call = self.end_of_turn
@@ -192,7 +191,7 @@ class Template:
             self._add_end(closers[0])
 
     def text_of_reply(self, text: str) -> str:
-        """What a model wrote, less what stands around every reply. A thought that the prompt opened is made whole."""
+        """What a model wrote, less what stands around every reply. Reasoning that the prompt opened is made whole."""
         closing = self.closing
         for end in self.ends:
             closing = closing.replace(end, "")
@@ -202,16 +201,16 @@ class Template:
         if self.opening.strip() and text.startswith(self.opening):
             return text.removeprefix(self.opening)
         if END_THINK in text and THINK not in text:
-            return self.opened_thought + text
+            return self.opened_reasoning + text
         return text
 
     def turn_of(self, text: str) -> Row:
-        """A reply's text as a turn. A thought in markers that only this template knows gets a field of its own."""
-        is_marked = self.shows_thoughts and self.before_thought.strip() and END_THINK not in self.after_thought
-        if not is_marked or not text.startswith(self.before_thought):
+        """A reply's text as a turn. Reasoning in markers that only this template knows gets a field of its own."""
+        is_marked = self.shows_reasoning and self.before_reasoning.strip() and END_THINK not in self.after_reasoning
+        if not is_marked or not text.startswith(self.before_reasoning):
             return {"role": "assistant", "content": text}
-        thought, _, content = text.removeprefix(self.before_thought).partition(self.after_thought)
-        return {"role": "assistant", "content": content, "reasoning_content": thought}
+        reasoning, _, content = text.removeprefix(self.before_reasoning).partition(self.after_reasoning)
+        return {"role": "assistant", "content": content, "reasoning_content": reasoning}
 
     def behaviour(self) -> list[Any]:
         """All that decides the text of a conversation."""
@@ -219,4 +218,4 @@ class Template:
 
     def sample(self) -> str:
         """The prompt of a short conversation."""
-        return self._try([_ASKED, _REPLY, _NEXT], cued=True)
+        return self._try([_ASKED, _REPLY, _NEXT], prompted=True)

@@ -17,7 +17,7 @@ from .chat import Chat
 from .chat_template import END_THINK
 from .layouts import Reading, read_row, unread_fields
 from .messages import calls_in_text, instruction_as_turns, is_empty, is_learnt, with_numbers, without
-from .prompt_formats import ALPACA_TEMPLATE, ASK_FOR_VALUE, COT, OURS, alpaca_prompt
+from .prompt_formats import ALPACA_TEMPLATE, ASK_FOR_VALUE, OURS, alpaca_prompt, cot_prompt
 from .token_ids import framed, ids_after, ids_of, shared_length
 from .tokenizer import Tokens
 
@@ -65,8 +65,7 @@ class Encoder:
         if learns and not example.answer and not example.learned:
             notes["dropped for having no answer to learn"] += 1
             return []
-        worth = _tokens_with_loss if learns else _one  # Where no reference is trained, each prompt counts as one.
-        total = worth(example)
+        total = _tokens_with_loss(example) if learns else 1  # Where no reference is trained, each row counts as one.
         notes[TOTAL] += total
 
         if not self._fits(example):
@@ -79,7 +78,7 @@ class Encoder:
             elif shorter := self._first_turns(composed):
                 notes[f"truncated at a turn to fit {cause}"] += 1
                 composed, example = shorter, shorter.example
-                kept = min(total, worth(example))
+                kept = min(total, _tokens_with_loss(example))
             else:
                 notes[f"dropped for a prompt that doesn't fit {cause}"] += 1
             if cause == "the context":
@@ -91,7 +90,7 @@ class Encoder:
         length = min(capped, self.model.room_after(example))
         if length < len(example.answer):
             notes["with the answer truncated"] += 1
-            notes[LOST_TO_CONTEXT] += (capped - length) * learns
+            notes[LOST_TO_CONTEXT] += capped - length if learns else round((capped - length) / capped)
             del example.answer[length:]
         if not example.answer and not example.references:
             notes["with no answer"] += 1
@@ -160,10 +159,6 @@ def _tokens_with_loss(example: Example) -> int:
     return len(example.learned) + len(example.answer)
 
 
-def _one(_: Example) -> int:
-    return 1
-
-
 # --- The whole ids of a row ---
 
 
@@ -188,7 +183,7 @@ def turns_of(standard: Row, model: Tokens) -> list[Row]:
 
 
 def compose(reading: Reading, model: Tokens, finished: bool = True) -> Composed:
-    """An answer that isn't `finished` gets no end token."""
+    """An answer that isn't `finished` gets no stop token."""
     turns = turns_of(reading.standard, model)
     if turns:
         composed = _compose_chat(reading, turns, model, finished)
@@ -200,7 +195,7 @@ def compose(reading: Reading, model: Tokens, finished: bool = True) -> Composed:
 
 
 def ends_once(model: Tokens, text: str) -> tuple[str, bool]:
-    """A text without the blank after an end token that it spells out, and whether it has one."""
+    """A text without the blank after a stop token that it spells out, and whether it has one."""
     trimmed = text.rstrip()
     if trimmed.endswith(tuple(model.template.ends)):
         return trimmed, True
@@ -224,7 +219,7 @@ def _compose_plain(reading: Reading, model: Tokens, finished: bool) -> Example:
         earlier = standard.get("system", ""), standard.get("history", ())
         text = alpaca_prompt(standard["instruction"], standard["input"], *earlier)
         if "asks_for_value" in standard and not model.tokenizer.chat_template:
-            text = COT.format("\n\n".join(turn["content"] for turn in instruction_as_turns(standard)))
+            text = cot_prompt(instruction_as_turns(standard), model.tokenizer.eos_token)
     if not text.strip():
         raise Mistake("the prompt is empty; fill it in or remove the row")
 
@@ -321,8 +316,9 @@ def _token_spans(chat: Chat, ids: list[int]) -> dict[int, tuple[int, int]]:
 
 
 def _note_left_out(chat: Chat, notes: Counter[str]) -> None:
-    for turn in chat.turns:
-        if turn["role"] == "system" and turn["content"].strip() not in chat.prompt:
+    for number, turn in enumerate(chat.turns):
+        is_shown = number == 0 and chat.template.shows_system  # though perhaps rewritten, as SmolLM3 does
+        if turn["role"] == "system" and not is_shown and turn["content"].strip() not in chat.prompt:
             notes[UNREAD + "system"] = 1
         if turn.get("reasoning_content", "").strip() not in chat.prompt:
             notes["with earlier reasoning that the chat template leaves out"] = 1

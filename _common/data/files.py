@@ -16,6 +16,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
@@ -112,19 +113,21 @@ def _find_files(source: str, split: str) -> list[str]:
         files = sorted(name for name in found if _SUFFIX.search(name) and not name.endswith("dataset_infos.json"))
         is_data_set = Path(source.partition(":")[0]).is_dir() or re.fullmatch(r"\w[\w.-]*/?[\w.-]*(:.+)?", source)
     if files:
-        return _files_of_split(files, split) if path.is_dir() else files
+        return _files_of_split(source, files, split) if path.is_dir() else files
     if _SUFFIX.search(source) or not is_data_set:
         raise Mistake(f"{source}: no such data file. Give a path to files ending in {_KINDS}")
     return [source]
 
 
-def _files_of_split(files: list[str], split: str) -> list[str]:
+def _files_of_split(folder: str, files: list[str], split: str) -> list[str]:
     """A downloaded data set has all its splits in one folder. Leave out the files that are named for another."""
     named = {}
     for name, words in _SPLIT_WORDS.items():
         named[name] = {file for file in files if re.search(f"(?<![a-z])({words})(?![a-z])", Path(file).name.lower())}
     others = set().union(*named.values()) - named[split]
-    return [file for file in files if file not in others] or files
+    if others.issuperset(files):
+        raise Mistake(f"{folder}: its files are all named for other splits than {split}. Give the files, or a glob")
+    return [file for file in files if file not in others]
 
 
 def _was_saved_to_disk(source: str) -> bool:
@@ -192,11 +195,12 @@ def _read_file(path: str, name: str, args: DataArgs) -> Rows:
 
 def _read_data_set(source: str, args: DataArgs, split: str) -> Rows:
     """`name[:config][:split]`, where the split may be sliced as `datasets` allows: train[:10%]."""
-    if _was_saved_to_disk(source):
-        saved = datasets.load_from_disk(source)
-        yield from _read_arrow(saved[split] if isinstance(saved, dict) else saved, args)
-        return
     name, *parts = re.split(r":(?![^\[]*\])", source)
+    if _was_saved_to_disk(name):
+        if Path(name, "dataset_dict.json").exists():  # Each split has a folder.
+            name = os.path.join(name, ":".join(parts) or split)
+        yield from _read_arrow(datasets.load_from_disk(name), args)
+        return
     config = parts.pop(0) if parts and parts[0] in datasets.get_dataset_config_names(name) else None
     split = parts.pop() if parts else split
     if parts:
@@ -236,7 +240,7 @@ def _read_arrow(table: Any, args: DataArgs) -> Rows:
     for name, feature in dict(table.features).items():
         if isinstance(feature, datasets.Image | datasets.Audio | datasets.Video | datasets.Pdf):
             warn_once(f"the column {name!r} is left out, since only text is read")
-            table = table.remove_columns(name)
+            table = table.cast_column(name, replace(feature, decode=False)).remove_columns(name)
         elif isinstance(feature, datasets.ClassLabel):
             keeps_index = args.labels or "query" in table.features
             classes[name] = {index: index if keeps_index else word for index, word in enumerate(feature.names)}
@@ -272,7 +276,7 @@ def _lines(file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _decode(text: str, line: int) -> Any:
+def _decode(text: str, where: str, line: int = 1) -> Any:
     try:
         return _DECODER.decode(text.rstrip())
     except json.JSONDecodeError as error:
@@ -280,26 +284,26 @@ def _decode(text: str, line: int) -> Any:
         problem = f"line {line + error.lineno - 1} is not JSON ({error.msg}, near {near!r})"
         raise Mistake(f"{problem}; give one object a line, or one array of objects") from None
     except RecursionError:
-        raise Mistake(f"line {line} is nested too deep; flatten it") from None
+        raise Mistake(f"{where} is nested too deep; flatten it") from None
     except Mistake as mistake:
-        raise Mistake(f"line {line}: {mistake}") from None
+        raise Mistake(f"{where}: {mistake}") from None
 
 
 def _read_json(file: TextIO, kind: str, known: set[str]) -> Rows:
     """One object a line, or one document that holds the rows, whatever the file is called."""
     start = file.read(MAX_ROW_CHARACTERS).lstrip()
     file.seek(0)
-    if start.startswith("[") or (start and kind == "json" and not re.match(r"\{.*\}\s*\n\s*\ufeff?\{", start)):
+    if start.startswith("[") or (start and kind == "json" and not re.match(r"\{.*\}[ \t]*\n\s*\ufeff?\{", start)):
         text = file.read(MAX_JSON_CHARACTERS + 1)
         if len(text) > MAX_JSON_CHARACTERS:
             raise Mistake(f"one JSON document may have {MAX_JSON_CHARACTERS:,} characters; save it as JSON Lines")
-        for number, row in enumerate(_rows_in(_decode(text, 1), known), 1):
+        for number, row in enumerate(_rows_in(_decode(text, "a row"), known), 1):
             yield f"row {number}", row
         return
     for number, line in enumerate(_lines(file), 1):
         line = line.removeprefix("\ufeff")  # where files were joined
         if line.strip():
-            yield f"line {number}", _decode(line, number)
+            yield f"line {number}", _decode(line, f"line {number}", number)
 
 
 def _rows_in(document: Any, known: set[str]) -> list[Any]:
@@ -309,9 +313,11 @@ def _rows_in(document: Any, known: set[str]) -> list[Any]:
     values = list(document.values())
     if values and all(isinstance(cells, dict) and all(map(str.isdecimal, cells)) for cells in values):
         return [{name: cells.get(index) for name, cells in document.items()} for index in values[0]]
-    tables = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
+    tables = [name for name, value in document.items() if isinstance(value, list) and value and type(value[0]) is dict]
     if len(tables) == 1 and known.isdisjoint(map(str.lower, document)):
-        return tables[0]
+        return document[tables[0]]
+    if len(tables) > 1 and known.isdisjoint(map(str.lower, tables)):
+        raise Mistake(f"it holds several lists of rows, {tables}; give a file for each, or see examples/prepare.py")
     if not tables and len(values) > 1 and all(isinstance(value, list) for value in values):
         raise Mistake("it seems to hold whole columns; give one object for each row")
     return [document]
@@ -393,6 +399,6 @@ def _cell_value(cell: str) -> Any:
     if cell.startswith(("[", "{")) and "'" in cell:
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             value = ast.literal_eval(cell)
-            if repr(value) == cell and not isinstance(value, set):
-                return value
+            if repr(value) == cell:
+                return json.loads(json.dumps(value))  # with only the types that JSON has
     return cell

@@ -4,8 +4,6 @@ A standard prompt doesn't depend on the model. It is one of: `prompt`; `messages
 `input`, with any `system`, `history` and `asks_for_value`; or for plain text, an empty `text`.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -40,7 +38,7 @@ _ENDS_IN_VALUE = re.compile(rf"####[^\n#]{{1,{_LONGEST_VALUE}}}\s*$")
 # Fields that hold a part of the task. A row that has one which isn't read is refused.
 _PARTS_OF_A_PROMPT = {
     *("system", "system_prompt", "history", "tools", "functions", "documents", "instruction", "input", "context"),
-    *("passage", "choices", "options", "image", "images", "audio", "video"),
+    *("passage", "text", "choices", "options", "image", "images", "audio", "video"),
 }
 _PARTS_OF_AN_ANSWER = {*_REASONING_FIELDS, "reasoning_content", "thinking", "chosen", "completion", "output"}
 _PARTS_OF_A_TURN = {"image", "images", "audio", "video", "mask", "loss_mask", "reasoning_details"}
@@ -76,6 +74,8 @@ def read_row(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
     is_formatted = row.get("formatted") is True
     flags = _NO_FLAGS if is_formatted else args
     reading = _read_layout(row, flags, needs_answer)
+    if not is_formatted and flags.target == "auto" and not flags.labels:
+        _drop_bad_answer(reading, row, flags)
     if flags.labels:
         reading.answers = [label_word(answer, flags.labels) for answer in reading.answers]
     if is_formatted or flags.labels or flags.target != "auto" or flags.template != "auto":
@@ -114,7 +114,9 @@ def unread_fields(reading: Reading, columns: Row, args: DataArgs) -> list[str]:
         texts = [*reading.standard.values(), *reading.answers]
         texts += [turn["content"] for turn in reading.standard.get("messages", ())]
         read = "\n".join(text for text in texts if isinstance(text, str))
+        asked = next((text for text in texts if isinstance(text, str) and text.strip()), "").strip()
         fields = [(name, value) for name, value in fields if str(value).strip() not in read]
+        fields = [(name, value) for name, value in fields if name != "text" or asked not in str(value)]
     return sorted({name for name, _ in fields})
 
 
@@ -144,30 +146,36 @@ def _read_layout(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
         return _read_format_string(row, args, needs_answer)
     for name in ("messages", "conversations"):
         if row.get(name):
-            return _if_approved(_read_conversation(row, args, read_turns(row[name]), {name}), row, args)
+            return _read_conversation(row, args, read_turns(row[name]), {name})
 
     name = _prompt_field(row)
     if name == "text":
         return _read_text(row, args)
     if name == "prompt" and is_conversation(row["prompt"]):
-        return _if_approved(_read_conversational_prompt(row, args, needs_answer), row, args)
+        return _read_conversational_prompt(row, args, needs_answer)
     if name in ("question", "problem") and _has_value(row):
         return _read_chain_of_thought(row, name, args, needs_answer)
     style = "plain" if name in ("prompt", "source") else "instruction"
     reading = _read_question(row, name, style if args.template == "auto" else args.template)
-    _read_answers(reading, row, ANSWER_FIELDS[name], args, needs_answer)
-    return _if_approved(reading, row, args) if name == "prompt" else reading
-
-
-def _if_approved(reading: Reading, row: Row, args: DataArgs) -> Reading:
-    """Preference data marks a bad answer with a `label` that is false. That is neither trained nor a reference."""
-    is_bad = any(str(row.get(name)).lower() == "false" for name in ("label", "kto_tag"))
-    if is_bad and not template_fields(args.target):
-        reading.answers, reading.reply = [], {}
-        for turn in reading.standard.get("messages", ()):
-            if turn["role"] == "assistant":
-                turn["loss"] = False
+    is_unusual = row.keys().isdisjoint(ANSWER_FIELDS[name]) and row.keys() & {"answer", "response"}
+    _read_answers(reading, row, ("answer", "response") if is_unusual else ANSWER_FIELDS[name], args, needs_answer)
     return reading
+
+
+def _drop_bad_answer(reading: Reading, row: Row, args: DataArgs) -> None:
+    """Preference data marks a bad answer with a `label` that is false. That is neither trained nor a reference."""
+    marks = {name for name in ("label", "kto_tag") if name in row and str(row[name]).lower() == "false"}
+    marks -= {*reading.read, *template_fields(args.template)}
+    if marks and row.keys() & {"prompt", "instruction", "messages", "conversations"}:
+        reading.answers, reading.reply = [], {}
+        reading.read |= marks
+        _without_loss(reading.standard.get("messages", ()))
+
+
+def _without_loss(turns: Sequence[Row]) -> None:
+    for turn in turns:
+        if turn["role"] == "assistant":
+            turn["loss"] = False
 
 
 def _prompt_field(row: Row) -> str:
@@ -264,10 +272,9 @@ def _history(given: Any) -> list[list[str]]:
 def _has_value(row: Row) -> bool:
     """Whether a question has a short final answer, besides the reasoning that leads to it."""
     answer = str(row.get("answer") or "")
-    has_reasoning = any(_is_filled(row.get(name)) for name in _REASONING_FIELDS)
     if "answer_value" in row or _ENDS_IN_VALUE.search(answer[-2 * _LONGEST_VALUE :]):
         return True
-    return has_reasoning and _is_filled(row.get("answer")) and len(answer) <= _LONGEST_VALUE
+    return not row.keys().isdisjoint(_REASONING_FIELDS) and "answer" in row and len(answer) <= _LONGEST_VALUE
 
 
 def _read_chain_of_thought(row: Row, name: str, args: DataArgs, needs_answer: bool) -> Reading:
@@ -286,8 +293,8 @@ def _read_chain_of_thought(row: Row, name: str, args: DataArgs, needs_answer: bo
     if "def solution(" in reasoning:  # A program's value comes from running it.
         reading.standard["is_program"] = True
         reading.answers = [reasoning]
-    elif reasoning:
-        reading.answers = [reasoning + COT_MARKER + value.strip()]
+    elif reasoning or (name == "answer" and value.strip()):
+        reading.answers = [(reasoning + COT_MARKER + value.strip()).lstrip() if value.strip() else reasoning]
     return reading
 
 
@@ -319,9 +326,7 @@ def _read_conversation(row: Row, args: DataArgs, turns: list[Row], read: set[str
 def _read_conversational_prompt(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
     """As in TRL, only the completion carries loss."""
     turns = read_turns(row["prompt"])
-    for turn in turns:
-        if turn["role"] == "assistant":
-            turn["loss"] = False
+    _without_loss(turns)
     for name in ANSWER_FIELDS["prompt"]:
         if is_conversation(row.get(name)):
             return _read_conversation(row, args, turns + read_turns(row[name]), {"prompt", name})

@@ -4,8 +4,6 @@ A turn has `role` (system, user, assistant or tool) and `content`, which is text
 `tool_calls`, and `loss: False`. Its other fields go to the chat template as they are.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from contextlib import suppress
@@ -29,9 +27,9 @@ _ROLES = {
     "tool": ("tool", "observation", "function", "ipython"),
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
-_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _LOSS_FIELDS = ("loss", "weight", "loss_weight", "train")
-_READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_THOUGHT_FIELDS, *_LOSS_FIELDS}
+_READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_REASONING_FIELDS, *_LOSS_FIELDS}
 _SHAPE = "a conversation is a list of turns with role and content"
 _LIKE_TURNS = re.compile(r"""\s*\[\s*\{.*['"](role|from)['"]\s*:\s*['"](user|human|assistant|gpt)['"]""", re.S | re.I)
 
@@ -88,8 +86,6 @@ def read_turns(conversation: Any) -> list[Row]:
         conversation = structured(conversation, "a conversation in a string must be JSON")
     if not isinstance(conversation, list):
         raise Mistake(_SHAPE)
-    if len(conversation) > MAX_TURNS:
-        raise Mistake(f"the conversation has {len(conversation):,} turns, over the limit of {MAX_TURNS:,}; split it")
     turns: list[Row] = []
     for given in conversation:
         if not isinstance(given, dict):
@@ -100,6 +96,12 @@ def read_turns(conversation: Any) -> list[Row]:
         if turn["role"] == "tool" and "from" in fields and len(calls) == 1:
             turn.setdefault("name", calls[0]["function"]["name"])  # ShareGPT doesn't say whose result it is.
         turns.append(turn)
+    return _within_limits(turns)
+
+
+def _within_limits(turns: list[Row]) -> list[Row]:
+    if len(turns) > MAX_TURNS:
+        raise Mistake(f"the conversation has {len(turns):,} turns, over the limit of {MAX_TURNS:,}; split it")
     for role, run in groupby(turn["role"] for turn in turns):
         if role == "assistant" and len(list(run)) > MAX_REPLIES_IN_A_ROW:
             raise Mistake(f"the conversation has over {MAX_REPLIES_IN_A_ROW} replies in a row; join them")
@@ -117,9 +119,10 @@ def _read_turn(fields: Row) -> Row:
     if content is None:
         content = fields.get("value")
     if isinstance(content, list) and role == "assistant":
-        thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in _THOUGHT_FIELDS]
-        content = [part for part in content if part not in thoughts]
-        fields.setdefault("reasoning_content", "".join(_text_of_part(part | {"type": "text"}) for part in thoughts))
+        reasoning = [part for part in content if isinstance(part, dict) and part.get("type") in _REASONING_FIELDS]
+        content = [part for part in content if part not in reasoning]
+        if reasoning:
+            fields["reasoning_content"] = "".join(_text_of_part(part | {"type": "text"}) for part in reasoning)
 
     turn: Row = {"role": role, "content": _content(content, role)}
     if speaker == "function_call":
@@ -150,7 +153,7 @@ def _is_text_part(part: Any) -> bool:
 def _text_of_part(part: Any) -> str:
     if not isinstance(part, dict):
         return as_text(part)
-    names = [name for name in ("text", "value", *_THOUGHT_FIELDS) if name in part]
+    names = [name for name in ("text", "value", *_REASONING_FIELDS) if part.get(name) is not None]
     if not _is_text_part(part) or not names:
         raise Mistake(f"a turn has a part of type {part.get('type')!r} with {list(part)}, and only text can be read")
     return as_text(part[names[0]])
@@ -158,7 +161,7 @@ def _text_of_part(part: Any) -> str:
 
 def _reply_fields(fields: Row) -> Row:
     found: Row = {}
-    for name in _THOUGHT_FIELDS:
+    for name in _REASONING_FIELDS:
         if as_text(fields.get(name)).strip():
             found.setdefault("reasoning_content", as_text(fields[name]))
     calls = _read_calls(fields.get("tool_calls") or fields.get("function_call") or [])
@@ -211,9 +214,7 @@ def tools_as_text(tools: Any) -> str:
 def tool_schemas(text: str) -> list[Row]:
     """The tools that a text lists, or none if it is free text."""
     schemas = [_as_function(item) for item in _as_list(_parsed_or_text(text))]
-    if None in schemas:
-        return []
-    return [schema for schema in schemas if schema]
+    return [] if None in schemas else list(filter(None, schemas))
 
 
 def instruction_as_turns(standard: Row) -> list[Row]:
@@ -223,7 +224,7 @@ def instruction_as_turns(standard: Row) -> list[Row]:
     for asked, answered in standard.get("history", []):
         turns += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
     question = f"{standard['instruction']}\n\n{standard['input']}".strip()
-    return [*turns, {"role": "user", "content": question}]
+    return _within_limits([*turns, {"role": "user", "content": question}])
 
 
 def calls_in_text(turn: Row) -> Row:

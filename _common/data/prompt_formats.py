@@ -4,6 +4,8 @@ import json
 import string
 from collections.abc import Sequence
 
+from ..types import Row
+
 COT = "Question:\n{}\nAnswer reasoning:\n"  # ReFT's
 ASK_FOR_VALUE = 'Reason step by step, and end with "Therefore, the answer is:" and the final value.'  # of a chat model
 OURS = "{# plainkd #}"  # stands in each template that a run has saved with its model
@@ -42,6 +44,12 @@ PLAIN_TEMPLATE = (
 )
 
 
+def cot_prompt(turns: Sequence[Row], eos_token: str) -> str:
+    """What `template_of(COT)` writes."""
+    forms = {"system": "{}\n\n", "user": COT, "assistant": "{}" + eos_token}
+    return "".join(forms[turn["role"]].format(turn["content"]) for turn in turns)
+
+
 def literal(text: str) -> str:
     """Jinja that prints a text, whatever it holds."""
     return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
@@ -55,7 +63,8 @@ def template_of(format_string: str) -> str:
     for text, name, _, _ in parts:
         prompt += literal(text)
         if name is not None:
-            prompt += "{{ turn[" + json.dumps("content" if len(names) == 1 else name) + "] }}"
+            keys = name.replace("]", "").split("[") if len(names) > 1 else ["content"]
+            prompt += "{{ turn" + "".join(f"[{key if key.isdecimal() else json.dumps(key)}]" for key in keys) + " }}"
     others = "{% elif turn.role == 'system' %}{{ turn.content }}\n\n{% else %}" + prompt
     reply = "{% if turn.role == 'assistant' %}{{ turn.content }}{{ eos_token }}"
     return "{% for turn in messages %}" + reply + others + "{% endif %}{% endfor %}"

@@ -1,7 +1,5 @@
 """Sequence-level KD's rows: the teacher's answers to the training prompts, written once into the run's folder."""
 
-from __future__ import annotations
-
 import copy
 import json
 from collections import Counter
@@ -99,9 +97,9 @@ def _answered_row(example: Example, prompt: Example, answer: list[int], teacher:
     row = without(example.row, "value", "is_program")
     reply = {"role": "assistant", "content": teacher.decode(answer)}
     if turns_of(row, teacher):
-        is_within_thought = unfinished and END_THINK not in teacher.tokenizer.decode(answer)
-        if is_within_thought and prompt.text.endswith(teacher.template.opened_thought):
-            reply["content"] = teacher.template.opened_thought + reply["content"]
+        is_within_reasoning = unfinished and END_THINK not in teacher.tokenizer.decode(answer)
+        if is_within_reasoning and prompt.text.endswith(teacher.template.opened_reasoning):
+            reply["content"] = teacher.template.opened_reasoning + reply["content"]
         reply = teacher.template.turn_of(reply["content"])
         if "messages" in row or "reasoning_content" in reply:
             turns = [_without_loss(turn) for turn in turns_of(row, teacher)]

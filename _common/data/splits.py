@@ -1,7 +1,5 @@
 """The train, dev and test examples: which rows go into each, and each rank's share of them."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import os
@@ -123,7 +121,7 @@ def load_data(args: Args, encode: Encode, scratch: Path, sample: str = "instruct
         if not args.dev and args.eval_every != 0:
             train, dev = division.hold_out(train)
         if model:
-            model.learns(train[0].row)
+            model.learns(train[0])
 
     data = Data(train, dev or None, {name: split for name, split in tests.items() if split})
     limits = [split.limit for split in (train, dev, *tests.values()) if split]
@@ -180,8 +178,9 @@ def _load(
         content = fingerprint_files(files)
         key = None if content is None or chosen_by is None else [content, chosen_by, split, args]
         path, summary = examples_file(name, rows, key, encode, scratch)
-        if summary.kept or name == "train" or not choose:
-            say_summary(name, files, summary, model_of(encode), args)
+        is_chosen = choose and name != "train"  # The training rows decide whether the model suits their file.
+        if summary.kept or not is_chosen:
+            say_summary(name, files, summary, None if is_chosen else model_of(encode), args)
         return path, summary.digest
 
     path, digest = on_rank_zero(prepare)
@@ -199,7 +198,7 @@ def _sampling_limit(table: datasets.Dataset, args: DataArgs) -> int:
     if args.max_new_tokens < UNLIMITED:
         return args.max_new_tokens
     lengths = table.data.column("answer_tokens").to_numpy()
-    if not lengths.any():
+    if not lengths.any() or {"messages", "value"} <= read_example(table, 0).row.keys():  # A bare value is no guide.
         return 2048
     return max(256, 2 * int(np.percentile(lengths[lengths > 0], 99, method="inverted_cdf")))
 
@@ -225,7 +224,7 @@ class _Division:
 
     def _hashes(self, file: str, split: str) -> np.ndarray:
         """For each row, a hash of its prompt and a hash of all its values: [rows, 2]."""
-        rows = with_progress(read_rows([file], self._args, split), f"reading {Path(file).name}")
+        rows = with_progress(read_rows([file], self._args, split), "reading rows")
         texts = ((prompt_text(row, self._args), sorted(filter(None, map(_text, row.values())))) for _, row in rows)
         return np.fromiter(((_hash(prompt), _hash(" ".join(values))) for prompt, values in texts), (np.int64, 2))
 

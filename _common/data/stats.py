@@ -36,7 +36,7 @@ def say_summary(name: str, files: Sequence[str], summary: Summary, model: Tokens
         say(f"{name} keeps {percent:g}% of its answer tokens, {notes[KEPT]:,} of {notes[TOTAL]:,}")
 
     for field in [note.removeprefix(UNREAD) for note in notes if note.startswith(UNREAD)]:
-        ways = f"Name it in --template or --target, or leave it out with --columns unused_{field}={field}"
+        ways = f"Name it in --template or --target, hide it with --columns unused_{field}={field}, or remove it"
         refuse(f"{listed}: the field {field!r} holds a part of the task, and the model would not get it. {ways}", args)
     if model and notes[LOST_TO_CONTEXT] > notes[TOTAL] / 20:
         prompt = model.context if model.seq2seq else model.context // 2

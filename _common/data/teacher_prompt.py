@@ -1,7 +1,5 @@
 """A student's example as its teacher reads it: the prompt in the teacher's own template, and the student's answer."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,7 +14,7 @@ from .tokenizer import Tokens
 
 
 def retold(example: Example, model: Tokens, answer: str = "") -> Example:
-    """The example's prompt, uncut, in a model's own template and tokens. `answer` follows it, with no end token."""
+    """The example's prompt, whole, in a model's own template and tokens. `answer` follows it, with no stop token."""
     asked = compose(Reading(example.row), model).example
     ids = ids_after(model.tokenizer, asked.text, asked.prompt, answer)
     return replace(example, prompt=asked.prompt, answer=ids, text=asked.text, learned=[], cue=[])
@@ -65,7 +63,7 @@ class TeacherPrompts:
             retold = _with_replies_of(ours, theirs)
         if is_shortened:
             remove_middle(retold, len(given))
-        prompt, cue = self._with_one_thought(retold.prompt, example)
+        prompt, cue = self._with_one_reasoning(retold.prompt, example)
         return replace(example, prompt=prompt, cue=cue, learned=retold.learned, text=theirs.example.text)
 
     def batch(self, batch: Batch) -> Batch:
@@ -77,13 +75,14 @@ class TeacherPrompts:
             batch.derived[self] = batch.with_examples(self)
         return batch.derived[self]
 
-    def _with_one_thought(self, prompt: list[int], example: Example) -> tuple[list[int], list[int]]:
-        """The teacher's prompt and cue. Some prompts open the thought, where others leave that to the answer."""
+    def _with_one_reasoning(self, prompt: list[int], example: Example) -> tuple[list[int], list[int]]:
+        """The teacher's prompt and cue. Some prompts open the reasoning, where others leave that to the answer."""
         if "prompt" in example.row:
             return prompt, []
         tokenizer = self.student.tokenizer
-        ours = ids_of(tokenizer, self.student.template.opened_thought)
-        theirs = ids_of(tokenizer, self.teacher.template.opened_thought)
+        variables = example.row.get("chat_template_kwargs", {})
+        ours = ids_of(tokenizer, self.student.template_with(variables).opened_reasoning)
+        theirs = ids_of(tokenizer, self.teacher.template_with(variables).opened_reasoning)
         if example.cue and prompt[-len(example.cue) :] == example.cue:
             return prompt[: -len(example.cue)], example.cue
         if ours and not theirs and not example.cue:

@@ -1,31 +1,23 @@
 """Text as a tokenizer's ids, with no token that the text doesn't call for."""
 
-from __future__ import annotations
-
 import json
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection
 from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _PROBE = "a"
 _CONTEXT = 64  # characters: how much of a prompt can change the ids of what follows it
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+def shared_length(first: Any, second: Any) -> int:
     """How far two texts, or two lists of ids, begin alike."""
-    low, high = 0, min(len(first), len(second))
-    if first[:high] == second[:high]:
-        return high
-    while high - low > 1:
-        middle = (low + high) // 2
-        if first[:middle] == second[:middle]:
-            low = middle
-        else:
-            high = middle
-    return low
+    return len(os.path.commonprefix([[*first], [*second]]))
 
 
 def ids_of(tokenizer: Any, text: str) -> list[int]:
-    """Without start or end tokens. The backend gives the same ids sooner, unless it is set to cut or pad."""
+    """Without start or stop tokens. The backend gives the same ids sooner, unless it is set to truncate or pad."""
     backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
     if backend is None or backend.truncation or backend.padding:
         return tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -54,20 +46,13 @@ def _rest(tokenizer: Any, start: list[int], text: str) -> list[int] | None:
     return ids[len(start) :] if ids[: len(start)] == start else None
 
 
-def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and the others in order as the characters from 256 on."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
-
-
 def bytes_of_tokens(tokenizer: Any, not_text: Collection[int]) -> list[bytes] | None:
     """By id, or None unless it is byte-level BPE. `decode` would ruin a token that holds part of a character."""
     decoder = tokenizer.backend_tokenizer.decoder if tokenizer.is_fast else None
     settings = json.loads(decoder.__getstate__()) if decoder else {"type": None}
     if [step["type"] for step in settings.get("decoders", [settings])] != ["ByteLevel"]:
         return None
-    alphabet = _byte_alphabet()
+    alphabet = {character: byte for byte, character in bytes_to_unicode().items()}
     vocabulary = tokenizer.get_vocab()
     added = tokenizer.get_added_vocab()
     spellings = [b""] * (max(vocabulary.values()) + 1)

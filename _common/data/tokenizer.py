@@ -118,9 +118,9 @@ class Tokens:
         is_spelt_alike = ids_of(self.tokenizer, text) == ids_of(student.tokenizer, text)
         return self.tokenizer.chat_template if is_spelt_alike else None
 
-    def learns(self, row: Row) -> None:
-        """Note the prompt format of a standard training row, so that the saved model carries it."""
-        own, style = self.tokenizer.chat_template, self.args.template
+    def learns(self, example: Example) -> None:
+        """Note the prompt format of a training example, so that the saved model carries it."""
+        row, own, style = example.row, self.tokenizer.chat_template, self.args.template
         if "messages" in row:
             ours = None if own else PLAIN_TEMPLATE
         elif "instruction" in row:
@@ -132,7 +132,7 @@ class Tokens:
             return
         if ours:
             before = self.tokenizer.decode(self.start_ids)
-            if ids_of(self.tokenizer, before + "a") != self.start_ids + ids_of(self.tokenizer, "a"):
+            if ids_of(self.tokenizer, before + example.text) != self.start_ids + ids_of(self.tokenizer, example.text):
                 before += " "  # SentencePiece marks the start of a text as it marks a space.
             after = self.tokenizer.decode(self.prompt_end_ids if self.seq2seq else [])
             self.learnt_template = OURS + literal(before) + ours + literal(after)

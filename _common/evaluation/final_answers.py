@@ -25,8 +25,8 @@ from .metrics import Prediction, without_reasoning
 
 _NUMBER = re.compile(r"[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _FRACTION = re.compile(r"(?P<sign>[-+]?)((?P<whole>\d+) +(?=\d+ */))?(?P<above>[^/]+)/(?P<below>[^/]+)")
-_LATEX_FRACTION = re.compile(r" *\\[dt]?frac *(?:\{([^{}]*)\}|(\d)) *(?:\{([^{}]*)\}|(\d))")
-_ANNOUNCEMENT = re.compile(r"(?i)\banswer(?: is\b|\W{0,3}:)[:*\s]*|####[ \t]*(?=\S+\s*$|\W?\d)")
+_LATEX_FRACTION = re.compile(r" ?\\[dt]?frac *(?:\{([^{}]*)\}|(\d)) *(?:\{([^{}]*)\}|(\d))")
+_ANNOUNCEMENT = re.compile(r"(?i)\banswer(?: is\b|\W{0,3}:)[:*\s]*|####[ \t]*(?=\S{1,100}$|\W?\d)")
 _IN_PROSE = re.compile(r"(?:(?<![\w)])[-−])?[$€£¥₹]?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<!\w)\.\d+)(?:/\d+)?")
 _LONGEST_NUMBER = 200  # characters. The patterns here take quadratic time.
 _LATEX_STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
@@ -140,15 +140,19 @@ def final_value(text: str, as_number: bool) -> str | None:
     text = without_reasoning(text).strip()
     announced = list(_ANNOUNCEMENT.finditer(text))
     ending = text[announced[-1].end() :] if announced else text
-    stated = ending.partition("\n")[0] if announced else ending
+    stated, *rest = re.split(r"(?<=[.!?]) (?=[A-Z])|\n", ending, maxsplit=1) if announced else [ending]
     if "\\boxed{" in ending or ("\\boxed{" in text and not _IN_PROSE.search(stated)):
-        stated = _unboxed(text)
+        stated, rest = _unboxed(text), []
     if not as_number or parse_number(stated) is not None:
-        return stated.strip() or None
-    numbers = _IN_PROSE.findall(stated.rpartition("=")[2]) if announced or stated != text else []
-    if numbers:  # "The answer is 3 + 15 = 18 eggs, for 2 days."
-        return numbers[0]
-    return (_IN_PROSE.findall(text) or [None])[-1]
+        return None if stated == text and "\n" in text else stated.strip() or None
+    # "The answer is 3 + 15 = 18 eggs, for 2 days" has its value, but "Answer: She has 3 eggs. She buys 15..." goes on.
+    goes_on = _numbers_in("".join(rest)) and ("=" in stated or not _IN_PROSE.match(stated))
+    numbers = _numbers_in(stated.rpartition("=")[2]) if stated != text and not goes_on else []
+    return (numbers[:1] or _numbers_in(text) or [None])[-1]
+
+
+def _numbers_in(text: str) -> list[str]:
+    return _IN_PROSE.findall(_LATEX_FRACTION.sub(r" \1\2/\3\4", text.replace("{,}", ",")))
 
 
 def judge(prediction: Prediction, example: Example, args: Any) -> Prediction:
@@ -159,7 +163,7 @@ def judge(prediction: Prediction, example: Example, args: Any) -> Prediction:
     scores: Scores = {name: prediction.scores[name] for name in ("length", "hit_limit") if name in prediction.scores}
     if args.answer != "python" and ("is_program" in example.row or "def solution(" in text):
         warn_once("the answers are programs, which only --answer python runs, so they get no accuracy")
-        return Prediction(prediction.place, prediction.shown, scores)
+        return Prediction(prediction.place, prediction.shown | {"not_run": True}, scores)
 
     numeric = {
         given: args.answer != "choice" and parse_number(given, paper) is not None for given in example.references

@@ -1,7 +1,5 @@
 """The metrics of a text against its references: ROUGE, exact match and F1."""
 
-from __future__ import annotations
-
 import math
 import re
 import string
@@ -17,6 +15,7 @@ from typing import Any, NamedTuple
 from ..data.batch import Example
 from ..data.chat_template import END_THINK, THINK
 from ..data.layouts import COT_MARKER, GROUP_FIELDS
+from ..data.messages import without
 from ..data.tokenizer import Tokens
 from ..distributed import gather
 from ..types import Row, Scores
@@ -133,8 +132,8 @@ def predict(example: Example, answer: Sequence[int], model: Tokens, seed: int) -
     """Decode an answer, and score it if the example has references."""
     hit_limit = len(answer) >= model.sampling_limit(example) and answer[-1] not in model.stop_ids
     text = model.decode(answer)
-    if hit_limit and example.text.endswith(model.template.opened_thought) and END_THINK not in text:
-        text = model.template.opened_thought + text  # The prompt has opened reasoning that never ended.
+    if hit_limit and example.text.endswith(model.template.opened_reasoning) and END_THINK not in text:
+        text = model.template.opened_reasoning + text  # The prompt has opened reasoning that never ended.
     marker = example.row.get("response_split")
     text = _after(marker, text).strip()
     references = [_after(marker, reference) for reference in example.references]
@@ -160,7 +159,12 @@ def gather_predictions(predictions: Sequence[Prediction]) -> list[Prediction]:
 def mean_scores(predictions: Sequence[Prediction]) -> Scores:
     """Means over rows and seeds: overall, and per group under names like `rougeL/category/open_qa`."""
     values = defaultdict(list)
+    are_programs = 2 * sum("not_run" in prediction.shown for prediction in predictions) > len(predictions)
     for _, shown, scores in predictions:
+        if are_programs:  # The few others would stand for all.
+            scores = without(scores, "accuracy", "no_value")
+        elif "not_run" in shown:
+            scores = scores | {"accuracy": 0.0, "no_value": 1}
         groups = [f"/{field}/{shown[field]}" for field in GROUP_FIELDS if field in shown]
         for group in ("", *groups):
             for name, value in scores.items():
