@@ -6,6 +6,7 @@ The rows in cases/ are model-written.
 import re
 import tempfile
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import transformers as tf
@@ -16,6 +17,7 @@ from _common.data.batch import marked_text
 from _common.data.tokenizer import Tokens
 
 CASES = Path(__file__).parent / "cases"
+_FOLDERS = tempfile.TemporaryDirectory()
 
 
 def template(turn, cue="<|assistant|>", before=""):
@@ -98,15 +100,23 @@ def word_start_tokenizer(chat_template=None):
     return tf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat_template, **names)
 
 
-def tokens(words=None, ends=None, seq2seq=False, **flags):
-    """`words` is a tokenizer or the name of a template. `ends` go into a generation config."""
+@cache
+def _saved(words, ends):
     if words is None or isinstance(words, str):
         words = tokenizer(words and TEMPLATES[words])
-    with tempfile.TemporaryDirectory() as folder:
-        words.save_pretrained(folder)
-        if ends:
-            tf.GenerationConfig(eos_token_id=words.convert_tokens_to_ids(ends)).save_pretrained(folder)
-        return Tokens(folder, folder, common.Args(**flags), seq2seq=seq2seq)
+    folder = tempfile.mkdtemp(dir=_FOLDERS.name)
+    words.save_pretrained(folder)
+    if ends:
+        tf.GenerationConfig(eos_token_id=words.convert_tokens_to_ids(list(ends))).save_pretrained(folder)
+    return folder
+
+
+def tokens(words=None, ends=None, seq2seq=False, context=common.UNLIMITED, **flags):
+    """`words` is a tokenizer or the name of a template. `ends` go into a generation config."""
+    folder = _saved(words, tuple(ends or ()))
+    model = Tokens(folder, folder, common.Args(**flags), seq2seq=seq2seq)
+    model.context = context
+    return model
 
 
 def save_model(folder, words, seed=0):
@@ -137,6 +147,13 @@ def shown(model, row, training=True, notes=None):
     """The text of a row's examples, with what carries loss in brackets."""
     examples = common.Encoder(model, model.args)(row, training, Counter() if notes is None else notes)
     return " | ".join(marked_text(example, model.tokenizer) for example in examples).replace("\\n", "\n")
+
+
+def unread(model, row):
+    """The fields for which a file of such rows is refused."""
+    notes = Counter()
+    common.Encoder(model, model.args)(row, False, notes)
+    return [note.removeprefix("unread field ") for note in notes if note.startswith("unread field ")]
 
 
 def with_loss(text):

@@ -19,7 +19,7 @@ def own_ids(model, turns, **options):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_any_conversation_is_the_templates_own_text_with_loss_on_its_replies(name):
-    model = tokens(name, max_prompt_length=2000)
+    model = tokens(name)
     rng = random.Random(name)
     for _ in range(10):
         texts = [f"T{i}" + "".join(rng.choices(WORDS, k=4)) + "." for i in range(2 * rng.randint(1, 4))]
@@ -31,7 +31,7 @@ def test_any_conversation_is_the_templates_own_text_with_loss_on_its_replies(nam
         assert example.prompt + example.cue == own_ids(model, turns[:-1], add_generation_prompt=True)
         ids = example.prompt + example.answer
         whole = own_ids(model, turns)
-        if name in ("open-ended", "no markers"):  # Their last turn has no end token of its own.
+        if name in ("open-ended", "no markers"):  # Their last turn has no stop token of its own.
             assert model.tokenizer.decode(ids[:-1]) == model.tokenizer.decode(whole).rstrip()
         else:
             assert ids == whole
@@ -61,7 +61,7 @@ def test_the_loss_runs_from_the_generation_prompt_through_what_closes_the_turn(n
 
 @pytest.mark.parametrize("row", ["reasoning_content", "think_in_content"])
 @pytest.mark.parametrize("name", ["thinks", "opens", "forgets"])
-def test_a_thought_is_trained_once_and_is_part_of_the_reference(name, row):
+def test_reasoning_is_trained_once_and_is_part_of_the_reference(name, row):
     model = tokens(name)
     example = encode(model, case(row))
     text = model.tokenizer.decode(example.prompt + example.answer)
@@ -70,7 +70,7 @@ def test_a_thought_is_trained_once_and_is_part_of_the_reference(name, row):
     assert example.references == [model.decode(example.answer)] == [THOUGHT.removesuffix("<|end|>")]
 
 
-def test_a_thought_in_the_content_is_not_put_after_an_empty_one():
+def test_reasoning_in_the_content_is_not_put_after_an_empty_one():
     assert with_loss(shown(tokens("field"), case("think_in_content"))) == [THOUGHT.replace("\n", "")]
 
 
@@ -87,15 +87,6 @@ def test_a_thought_in_the_content_is_not_put_after_an_empty_one():
 def test_an_unfinished_reply_stays_open(name, reply, ending):
     turns = [*chat("q")["messages"], {"role": "assistant"} | reply]
     assert shown(tokens(name), {"messages": turns, "unfinished": True}).endswith(ending)
-
-
-def test_what_the_template_leaves_out_is_said():
-    notes = Counter()
-    encode(tokens("plain"), case("reasoning_content"), notes=notes)
-    assert notes["unread field reasoning_content"] == 1
-    encode(tokens("thinks"), {"messages": case("reasoning_content")["messages"] * 2}, notes=notes)
-    assert notes["unread field reasoning_content"] == 1
-    assert notes["with earlier reasoning that the chat template leaves out"] == 1
 
 
 def test_where_the_finished_turn_lacks_the_prompts_end_sampling_still_has_it():
@@ -115,7 +106,7 @@ def test_where_the_finished_turn_changes_earlier_ones_the_generation_prompt_wins
 @pytest.mark.parametrize("row", ["tool_calls", "tools_unused"])
 @pytest.mark.parametrize("name", ["tools", "channels"])
 def test_tools_are_the_templates_own(name, row):
-    model = tokens(name, max_prompt_length=900)
+    model = tokens(name)
     example = encode(model, case(row))
     plain = json.loads(json.dumps(case(row)).replace('"2"', "2").replace('"3"', "3"))
     assert example.prompt + example.answer == own_ids(model, plain["messages"], tools=plain["tools"])
@@ -124,15 +115,15 @@ def test_tools_are_the_templates_own(name, row):
 def test_a_call_ends_with_its_own_token_and_its_result_has_no_loss():
     call = '<call>add{"a": 2, "b": 3}</call>'
     row = case("tool_calls")
-    assert with_loss(shown(tokens("channels", max_prompt_length=900), row))[0] == call + "<|wait|>"
-    model = tokens("open-ended", max_prompt_length=900)
+    assert with_loss(shown(tokens("channels"), row))[0] == call + "<|wait|>"
+    model = tokens("open-ended")
     assert with_loss(shown(model, row)) == [call + "<|tool|>", "It is 5.<|user|>"]
     assert with_loss(shown(model, row | {"messages": row["messages"][:2]})) == [call + "<|tool|>"]
 
 
 def test_tools_and_calls_that_a_template_ignores_stay_in_the_text():
     row = case("tool_calls") | {"system": "S"}
-    assert shown(tokens("plain", max_prompt_length=900), row) == (
+    assert shown(tokens("plain"), row) == (
         f"<|system|>S\n\n{json.dumps(row['tools'])}<|end|><|user|>What is 2 + 3?<|end|>"
         '<|assistant|>⟦{"name": "add", "arguments": {"a": 2, "b": 3}}<|end|>⟧'
         "<|tool|>5<|end|><|assistant|>⟦It is 5.<|end|>⟧"
@@ -155,7 +146,7 @@ def test_a_greeting_has_no_loss_and_replies_in_a_row_each_have_their_own(name):
     assert all(f"T{i}" in text and "assistant" not in text for i, text in zip((2, 4, 6), learnt, strict=True))
 
 
-def test_an_end_token_in_a_reply_is_neither_its_end_nor_doubled():
+def test_a_stop_token_in_a_reply_is_neither_its_end_nor_doubled():
     row = chat("a", "say <|end|> so", "c", "d<|end|>\n")
     assert with_loss(shown(tokens("plain"), row)) == ["say <|end|> so<|end|>", "d<|end|>"]
 
@@ -180,3 +171,26 @@ def test_a_template_that_cannot_be_served_is_refused_by_name_but_only_for_chats(
     with pytest.raises(common.Mistake, match=f"{model.name} .*{message}|{model.name} {message}"):
         encode(model, case("two_turns"))
     assert shown(model, {"prompt": "p", "completion": "c"}) == "p⟦c</s>⟧"
+
+
+def test_reasoning_that_the_template_has_no_place_for_is_trained_between_markers():
+    assert with_loss(shown(tokens("plain"), case("reasoning_content"))) == [THOUGHT]
+
+
+def test_earlier_reasoning_that_the_template_leaves_out_is_counted():
+    notes = Counter()
+    encode(tokens("thinks"), {"messages": case("reasoning_content")["messages"] * 2}, notes=notes)
+    assert notes["with earlier reasoning that the chat template leaves out"] == 1
+
+
+@pytest.mark.parametrize("other", ["user", "tool"])
+def test_the_work_grows_as_the_turns_do(other, monkeypatch):
+    model = tokens("plain")
+    render, written = model.template.render, []
+    monkeypatch.setattr(
+        model.template, "render", lambda turns, *a, **k: written.append(len(turns)) or render(turns, *a, **k)
+    )
+    turns = [{"role": ("assistant", other)[i % 2], "content": f"T{i}"} for i in range(399)]
+    text = shown(model, {"messages": chat("go")["messages"] + turns})
+    assert with_loss(text) == [f"T{i}<|end|>" for i in range(0, 399, 2)]
+    assert sum(written) < 10 * 400

@@ -1,10 +1,10 @@
 """Each layout's reader: the text that a row becomes, and the rows that are refused."""
 
 import json
-from collections import Counter
 
 import pytest
-from chats import case, chat, encode, shown, tokens
+from chats import CASES, case, chat, encode, shown, tokens, unread, with_loss
+from loading import read
 
 import common
 
@@ -24,7 +24,15 @@ LAYOUTS = [
     ({"prompt": '[{"role": "admin"}]', "completion": "c"}, {}, '[{"role": "admin"}]⟦c</s>⟧'),
     ({"text": ["a", "b"]}, {}, "a⟦ b</s>⟧"),
     ({"answer": "a", "label": "y"}, {"template": "{answer}?"}, "a?⟦y</s>⟧"),
-    ({"question": "q", "answer": "x\n#### Notes"}, {"template": "cot"}, COT + "⟦x\n#### Notes</s>⟧"),
+    ({"question": "q", "answer": "x\n#### Notes\nNone."}, {"template": "cot"}, COT + "⟦x\n#### Notes\nNone.</s>⟧"),
+    ({"prompt": "p", "answer": "a"}, {}, "p⟦a</s>⟧"),
+    ({"prompt": "p", "completion": "", "answer": "a", "output": "o"}, {}, "p⟦o</s>⟧"),
+    ({"question": "q", "answer": "why\n#### 1/2"}, {}, COT + "⟦why\nTherefore, the answer is: 1/2</s>⟧"),
+    ({"question": "q", "solution": "", "answer": "3"}, {}, COT + "⟦Therefore, the answer is: 3</s>⟧"),
+    *(
+        ({asked: "q", reasoning: "why", "answer": "3"}, {}, COT + "⟦why\nTherefore, the answer is: 3</s>⟧")
+        for asked, reasoning in (("question", "solution"), ("problem", "solution"), ("question", "rationale"))
+    ),
     ({"text": "abc"}, {}, "a⟦bc</s>⟧"),
     (
         {"instruction": "i", "input": None, "output": "o"},
@@ -65,10 +73,9 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize("row_format", [1, 2])
 @pytest.mark.parametrize(("row", "flags", "expected"), LAYOUTS)
-def test_layouts(row, flags, expected, row_format):
-    assert shown(tokens(row_format=row_format, **flags), row) == expected
+def test_layouts(row, flags, expected):
+    assert shown(tokens(**flags), row) == expected
 
 
 @pytest.mark.parametrize(
@@ -118,20 +125,6 @@ def test_a_target_answers_a_conversation():
     assert shown(model, chat("a", gold="b")) == "<|user|>a<|end|><|assistant|>⟦b<|end|>⟧"
 
 
-def test_other_fields_are_kept_and_those_that_may_matter_are_named():
-    notes = Counter()
-    row = {"prompt": "p", "completion": "c", "system": "S", "history": [], "id": "7", "weights": "2"}
-    example = encode(tokens(), row, notes=notes)
-    assert example.columns == {"system": "S", "history": [], "id": "7"}
-    assert example.row == {"prompt": "p", "weights": 2}
-    assert [note for note in notes if note.startswith("unread")] == ["unread field system"]
-
-    notes.clear()
-    example = encode(tokens(template="{system}{prompt}"), row, notes=notes)
-    assert example.columns["system"] == "S"
-    assert not [note for note in notes if note.startswith("unread")]
-
-
 @pytest.mark.parametrize(
     ("row", "flags", "message"),
     [
@@ -156,3 +149,68 @@ def test_other_fields_are_kept_and_those_that_may_matter_are_named():
 def test_rows_that_do_not_fit(row, flags, message):
     with pytest.raises(common.Mistake, match=message):
         encode(tokens(**flags), row)
+
+
+def test_other_fields_are_kept_with_their_numbers():
+    row = {"prompt": "p", "completion": "c", "history": [], "id": "7", "weights": "2", "category": "x"}
+    example = encode(tokens(), row)
+    assert example.columns == {"history": [], "id": "7", "category": "x"}
+    assert example.row == {"prompt": "p", "weights": 2, "category": "x"}
+
+
+PAIR = {"prompt": "Why?", "completion": "So."}
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "expected"),
+    [
+        ({"text": "Fine.", "label": 1}, {}, ["label"]),
+        ({"text": "Long.", "summary": "Short."}, {}, ["summary"]),
+        (PAIR | {"system": "Be brief."}, {}, ["system"]),
+        (PAIR | {"rationale": "Because."}, {}, ["rationale"]),
+        ({"question": "Which?", "choices": ["x", "y"], "answer": "x"}, {}, ["choices"]),
+        ({"question": "Who?", "text": "Ann left.", "answer": "Ann"}, {}, ["text"]),
+        ({"question": "Who?", "context": "Ann left.", "answer": "Ann"}, {"template": "cot"}, ["context"]),
+        (chat("What is it?", "A cat.", images=["a.png"]), {}, ["images"]),
+        (PAIR | {"system": "Be brief."}, {"template": "{system}{prompt}"}, []),
+        (PAIR | {"system": "", "tools": [], "context": None}, {}, []),
+        (PAIR | {"id": 7, "source": "web", "score": 0.5, "title": "T", "label": 3, "meta": {"input": "x"}}, {}, []),
+        ({"text": "Long.", "url": "u", "title": "T", "source": "web"}, {}, []),
+        ({"instruction": "Go.", "output": "Gone.", "text": "### Go. ### Gone."}, {}, []),
+        (chat("Go.", "Gone.", instruction="Go.", output="Gone."), {}, []),
+    ],
+)
+def test_a_part_of_the_task_that_is_not_read_is_named_and_a_users_own_field_is_not(row, flags, expected):
+    assert unread(tokens(**flags), row) == expected
+
+
+def test_an_answer_that_is_labelled_bad_is_neither_trained_nor_a_reference():
+    model = tokens("plain")
+    assert [with_loss(shown(model, row)) for row in read(CASES / "judged_bad.jsonl")] == [[], ["5<|end|>"]]
+    for row in (
+        chat("a", "b", "c", "d", label="False"),
+        PAIR | {"label": False},
+        {"prompt": chat("a")["messages"], "completion": "b", "label": False},
+        {"instruction": "i", "output": "o", "kto_tag": False},
+    ):
+        assert shown(model, row) == "" and encode(model, row, training=False).references == []
+    assert shown(tokens(template="Q: {prompt}"), PAIR | {"label": False}) == ""
+
+
+@pytest.mark.parametrize("flags", [{"target": "{label}"}, {"template": "{prompt}"}])
+def test_a_label_that_is_itself_the_answer_may_be_false(flags):
+    assert shown(tokens(**flags), {"prompt": "p", "label": False}) == "p⟦false</s>⟧"
+
+
+@pytest.mark.parametrize("name", ["messages", "prompt"])
+def test_a_conversation_with_no_reply_has_its_gold_answer_as_reference(name):
+    model = tokens("plain")
+    example = encode(model, {name: chat("2 + 3?")["messages"], "answer": 5}, training=False)
+    assert (example.references, example.row["value"]) == (["5"], "5")
+    assert encode(model, {name: chat("Where?")["messages"], "answer": "Oslo"}, training=False).references == ["Oslo"]
+
+
+def test_a_chat_model_gets_a_problem_in_its_template_and_is_asked_for_a_form_that_we_read():
+    example = encode(tokens("plain"), {"question": "2 + 3?", "answer": "Add.\n#### 5"})
+    assert example.text.startswith("<|user|>2 + 3?\n\n") and example.text.endswith("<|end|><|assistant|>")
+    assert common.COT_MARKER.strip() in example.text and example.references == ["5"]

@@ -5,7 +5,6 @@ from chats import case, chat, tokens, with_loss
 from helpers import read_lines, write_rows
 
 import common
-from _common.data import seqkd
 from _common.data.batch import marked_text
 from _common.data.seqkd import answered_by
 
@@ -44,7 +43,7 @@ def test_the_teacher_reads_its_own_template_and_only_its_reply_is_learnt(tmp_pat
     ],
 )
 @pytest.mark.parametrize("row", [chat("q"), {"instruction": "q"}])
-def test_a_thought_reaches_the_student_in_its_own_form(tmp_path, row, teacher, student, said, learnt):
+def test_reasoning_reaches_the_student_in_its_own_form(tmp_path, row, teacher, student, said, learnt):
     (text,) = distil(tmp_path, [row], said, teacher, student)
     assert with_loss(text) == [learnt]
 
@@ -84,20 +83,34 @@ def test_a_changed_file_is_refused_and_left_as_it_is(tmp_path, change):
     path.write_text(text)
     if change == "cut, with no hash":
         (tmp_path / "seqkd.json").unlink()
-    with pytest.raises(common.Mistake, match="seqkd.jsonl has been cut or edited"):
+    with pytest.raises(common.Mistake, match="seqkd.jsonl has been truncated or edited"):
         distil(tmp_path, ROWS, "yes</s>")
     assert path.read_text() == text
 
 
-def test_a_whole_file_of_format_1_needs_no_hash(tmp_path):
-    before = distil(tmp_path, ROWS, "yes</s>", row_format=1)
+def test_a_whole_file_needs_no_hash(tmp_path):
+    before = distil(tmp_path, ROWS, "yes</s>")
     (tmp_path / "seqkd.json").unlink()
-    assert distil(tmp_path, ROWS, "no</s>", row_format=1) == before
+    assert distil(tmp_path, ROWS, "no</s>") == before
 
 
-def test_a_prompt_that_only_the_teachers_template_makes_too_long_is_named(tmp_path, capsys):
-    seqkd._warn_once.cache_clear()
-    row = {"messages": [{"role": "user", "content": "Hi"}]}
-    fits = len(tokens("plain").tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)["input_ids"])
-    distil(tmp_path, [row], "5<|end|>", teacher="system", max_prompt_length=fits)
-    assert "lose their middle" in capsys.readouterr().err
+def test_the_teacher_gets_its_whole_prompt_though_its_template_makes_it_longer(tmp_path):
+    def say(prompt):
+        return f"{len(prompt.prompt)}<|end|>"
+
+    (text,) = distil(tmp_path, [chat("Hi")], say, teacher="system", max_prompt_length=5)
+    assert with_loss(text) == ["15<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        ({"prompt": "p", "label": False}, {"target": "{label}"}),
+        ({"prompt": "p", "completion": "bad", "label": False}, {}),
+        ({"prompt": "p", "mine": "\ud800"}, {}),
+        ({"question": "q", "solution": "So.", "answer": "5"}, {}),
+    ],
+)
+def test_no_column_keeps_the_teachers_answer_from_being_learnt(tmp_path, row, flags):
+    (text,) = distil(tmp_path, [row], "yes</s>", None, None, **flags)
+    assert with_loss(text) == ["yes</s>"]

@@ -1,4 +1,4 @@
-"""A template's variables, date and end tokens; and every template that trl ships."""
+"""A template's variables, date and stop tokens; and every template that trl ships."""
 
 import importlib.util
 import json
@@ -7,11 +7,15 @@ from pathlib import Path
 
 import pytest
 from chats import CASES, case, encode, shown, tokenizer, tokens
+from jinja2 import TemplateError
+from loading import load_data
 
 import common
 
 TRL = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NEEDS_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")
+REFUSES_RESULTS = ("cohere", "cohere2", "gemma", "gemma3", "mistral", "mistral_v2", "mistral_v3")
+ARGUMENTS_AS_TEXT = ("deepseekv3", "deepseekv3_v2", "deepseekv3_v4", "deepseekv3_v5", "deepseekv3_v6")
 MARKER = re.compile(r"<[|｜][^<>\s'\"{}]+>|<[a-z_]+\|>|</?think>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]")
 
 
@@ -19,12 +23,6 @@ MARKER = re.compile(r"<[|｜][^<>\s'\"{}]+>|<[a-z_]+\|>|</?think>|<(?:start|end)
 def test_a_variable_reaches_the_template(value):
     model = tokens("thinks", chat_variables=(f"enable_thinking={value}",))
     assert shown(model, case("one_turn")).endswith("<|assistant|><think>\n\n</think>\n\n⟦Blue.<|end|>⟧")
-
-
-def test_a_variable_that_the_template_does_not_read_is_named(capsys):
-    tokens("thinks", chat_variables=("enable_thinking=false", "effort=low"))
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert "--chat-variables effort does nothing" in warning
 
 
 def test_the_date_is_the_runs():
@@ -37,12 +35,12 @@ def test_the_date_is_the_runs():
         (None, set()),
         ("plain", {"<|end|>"}),
         ("two closers", {"<|end|>"}),
-        ("channels", {"<|done|>", "<|wait|>"}),  # <|end|> also ends a thought.
+        ("channels", {"<|done|>", "<|wait|>"}),  # <|end|> also ends reasoning.
         ("open-ended", {"<|user|>", "<|tool|>"}),
         ("no markers", set()),
     ],
 )
-def test_the_end_tokens_of_a_template(name, ends):
+def test_the_stop_tokens_of_a_template(name, ends):
     model = tokens(name)
     assert set(model.tokenizer.convert_ids_to_tokens(model.stop_ids)) == ends | {"</s>"}
 
@@ -51,7 +49,7 @@ def trl_tokens(name, **flags):
     """With the template's markers as special tokens, and a token that can straddle a prompt's end."""
     source = (TRL / f"{name}.jinja").read_text("utf-8")
     markers = {*MARKER.findall(source), "<|user|>", "<|assistant|>"}
-    return tokens(tokenizer(source, sorted(markers), [("Ċ", "Ċ")]), max_prompt_length=9000, max_new_tokens=900, **flags)
+    return tokens(tokenizer(source, sorted(markers), [("Ċ", "Ċ")]), **flags)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +76,7 @@ def own_text(model, turns, **options):
 
 
 def assert_own_text(model, example, row):
-    """Up to the end token: some templates go on after it, and some leave it to the next turn."""
+    """Up to the stop token: some templates go on after it, and some leave it to the next turn."""
     words = model.tokenizer
     options = {"tools": row.get("tools")}
     prompt = own_text(model, row["messages"][:-1], add_generation_prompt=True, **options)
@@ -119,13 +117,28 @@ def test_every_template_of_trl(name):
     example = encode(model, row)
     assert "Add two numbers." in example.text and "RESULT" in example.text
     assert re.findall("add|RESULT|It is|What", learnt(example))[-2:] == ["add", "It is"]
-    try:
-        whole = own_text(model, row["messages"], tools=row["tools"])
-    except Exception:  # It has no form for tools, or wants the arguments as text.
+    if name.removesuffix("_training") in REFUSES_RESULTS:
+        with pytest.raises(TemplateError, match="role"):
+            own_text(model, row["messages"], tools=row["tools"])
         return
-    if (
-        "Add two numbers." in whole
-        and "add" in whole.partition("2 + 3")[2].partition("RESULT")[0]
-        and "RESULT" in whole
-    ):
+    if name in ARGUMENTS_AS_TEXT:
+        row["messages"][1]["tool_calls"][0]["function"]["arguments"] = '{"a": 2, "b": 3}'
+    whole = own_text(model, row["messages"], tools=row["tools"])
+    if "Add two numbers." in whole and re.search(r"2 \+ 3.*add.*RESULT", whole, re.DOTALL):
         assert_own_text(model, example, row)
+
+
+def test_a_variable_that_the_template_does_not_read_is_named(tmp_path, capsys):
+    load_data(tmp_path, words="thinks", chat_variables=("enable_thinking=false", "effort=low"))
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "--chat-variables effort does nothing" in warning
+
+
+@pytest.mark.parametrize("spell", [dict, json.dumps])
+def test_a_rows_own_variables_hold_for_that_row_alone(spell):
+    row = case("thinking_by_row")
+    model, flagged = tokens("thinks"), tokens("thinks", chat_variables=("enable_thinking=false",))
+    example = encode(model, row | {"chat_template_kwargs": spell(row["chat_template_kwargs"])})
+    assert example.text.endswith("</think>\n\n") and example.text == encode(flagged, {"messages": row["messages"]}).text
+    assert encode(model, {"messages": row["messages"]}).text.endswith("<|assistant|>")
+    assert encode(flagged, row | {"chat_template_kwargs": {"enable_thinking": True}}).text.endswith("<|assistant|>")

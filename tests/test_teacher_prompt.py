@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from chats import CASES, TEMPLATES, case, chat, encode, save_model, tokenizer, tokens
+from chats import CASES, TEMPLATES, case, chat, encode, save_model, tokenizer, tokens, with_reply
 from helpers import dense_kl, dense_logits, metrics, reference, run
 
 import common
 import kd
 from _common.data.batch import marked_text
-from _common.data.teacher_prompt import Reteller
+from _common.data.teacher_prompt import TeacherPrompts
 
 
 def retold(student, teacher, row):
     ours, theirs = tokens(student), tokens(teacher)
-    return marked_text(Reteller(ours, theirs)(encode(ours, row)), ours.tokenizer).replace("\\n", "\n")
+    return marked_text(TeacherPrompts(ours, theirs)(encode(ours, row)), ours.tokenizer).replace("\\n", "\n")
 
 
 def test_the_prompt_is_the_teachers_generation_prompt():
@@ -24,7 +24,7 @@ def test_the_prompt_is_the_teachers_generation_prompt():
     example = replace(encode(student, case("two_turns")), place=3).with_answer([7, 8])
     turns = case("two_turns")["messages"][:-1]
     expected = teacher.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
-    told = Reteller(student, teacher)(example)
+    told = TeacherPrompts(student, teacher)(example)
     assert (told.prompt, told.answer, told.learned, told.place) == (expected, [7, 8], [], 3)
 
 
@@ -32,7 +32,9 @@ def test_the_prompt_is_the_teachers_generation_prompt():
 def own_logits(folder, words):
     turns = case("one_turn")["messages"][:1]
     prompt = words.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
-    return dense_logits(reference(folder), [common.Example(prompt, words.encode("Blue.<|end|>"))])
+    logits = dense_logits(reference(folder), [common.Example(prompt, words.encode("Blue.<|end|>"))])
+    stops = torch.isin(torch.arange(len(words)), torch.tensor(words.encode("</s><|end|>")))  # They count as one.
+    return torch.cat([logits[:, ~stops], logits[:, stops].logsumexp(-1, keepdim=True)], -1)
 
 
 def test_the_divergence_is_between_each_model_under_its_own_template(tmp_path):
@@ -63,7 +65,7 @@ def test_the_scored_tokens_line_up_between_any_two_templates():
     row["messages"][3]["loss"] = False
     for student, teacher in itertools.permutations(models, 2):
         example = encode(student, row)
-        told = Reteller(student, teacher)(example)
+        told = TeacherPrompts(student, teacher)(example)
         assert told.text == encode(teacher, row).text
         assert common.Batch([told]).labels.tolist() == common.Batch([example]).labels.tolist()
 
@@ -74,29 +76,35 @@ def test_earlier_replies_are_in_the_students_tokens():
 
 
 @pytest.mark.parametrize(("student", "teacher"), [("thinks", "opens"), ("opens", "thinks"), ("opens", "forgets")])
-def test_a_thought_is_opened_once(student, teacher):
+def test_reasoning_is_opened_once(student, teacher):
     text = retold(student, teacher, case("think_in_content")).replace("⟦", "")
     assert "<|assistant|><think>\nTwo and" in text
 
 
 def test_a_prompt_that_a_fork_has_changed_is_left_alone():
     student = tokens("plain")
-    retell = Reteller(student, tokens("system"))
+    retell = TeacherPrompts(student, tokens("system"))
     example = encode(student, case("one_turn"))
     for changed in (replace(example, prompt=[5, *example.prompt]), replace(example, row={"messages": 3})):
         assert retell(changed) is changed
     assert retell(example).prompt != example.prompt
 
 
-def test_a_shortened_prompt_is_retold_within_the_budget():
+def test_a_shortened_prompt_is_retold_within_its_maximum_length():
     student = tokens("plain", max_prompt_length=30)
-    told = Reteller(student, tokens("system"))(encode(student, chat("long " * 20, "b"), training=False))
+    told = TeacherPrompts(student, tokens("system"))(encode(student, chat("long " * 20, "b"), training=False))
     assert len(told.prompt) == 30
     assert student.tokenizer.decode(told.prompt).startswith("<|system|>Be good.")
 
 
 def test_whether_two_models_differ():
-    assert not Reteller(tokens("plain"), tokens("plain")).differs
-    assert not Reteller(tokens(), tokens()).differs
-    assert not Reteller(tokens("plain", row_format=1), tokens("system", row_format=1)).differs
-    assert Reteller(tokens(), tokens(tokenizer(start=True))).differs
+    assert not TeacherPrompts(tokens("plain"), tokens("plain")).differs
+    assert not TeacherPrompts(tokens(), tokens()).differs
+    assert TeacherPrompts(tokens(), tokens(tokenizer(start=True))).differs
+
+
+def test_a_row_that_turns_reasoning_off_does_so_for_both():
+    switch = "<|assistant|><think>\n{% if enable_thinking is false %}\n</think>\n\n{% endif %}"
+    student, teacher = tokens(tokenizer(with_reply("{{ m.content }}<|end|>", cue=switch))), tokens("thinks")
+    example = encode(student, case("thinking_by_row")).with_answer([])
+    assert teacher.tokenizer.decode(TeacherPrompts(student, teacher)(example).prompt).endswith("</think>\n\n")

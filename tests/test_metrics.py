@@ -1,6 +1,10 @@
+"""The metrics of a text against its references."""
+
 import random
+import re
 
 import pytest
+from chats import case, encode, tokens
 from helpers import GOLDEN
 from rouge_score.rouge_scorer import RougeScorer
 
@@ -15,11 +19,15 @@ def test_golden_rouge_and_exact_match():
 
 
 @pytest.mark.parametrize("kind", ["rouge1", "rouge2", "rougeL"])
-def test_latin_text_scores_exactly_as_in_rouge_score(kind):
+def test_english_text_and_under_paper_scoring_any_text_scores_as_in_rouge_score(kind):
     rng, theirs = random.Random(0), RougeScorer([kind], use_stemmer=True)
     words = ["Running", "runs", "café", "naïve,", "it's", "3.14", "the", "cats", "cat", "🙂", "x_y", "flies\n", "今"]
     for _ in range(200):
         prediction, reference = (" ".join(rng.choices(words, k=rng.randint(4, 9))) for _ in range(2))
+        assert (
+            common.rouge(prediction, reference, kind, paper=True) == theirs.score(reference, prediction)[kind].fmeasure
+        )
+        prediction, reference = (re.sub("[éï今]", "", text) for text in (prediction, reference))
         assert common.rouge(prediction, reference, kind) == theirs.score(reference, prediction)[kind].fmeasure
 
 
@@ -28,6 +36,8 @@ def test_latin_text_scores_exactly_as_in_rouge_score(kind):
     [
         ("今天天气很好", "今天天气很好", 1),
         ("今天很好。", "今天天气很好", 0.8),
+        ("Tôi bán cá", "Tối bàn cờ", 0),
+        ("Cafe\u0301 noir", "café noir", 1),
         ("Привет, мир", "привет большой мир", 0.8),
         ("नमस्ते दुनिया", "नमस्ते दोस्त", 0.5),
     ],
@@ -95,3 +105,33 @@ def test_predictions_follow_paper_scoring(tiny, paper):
     model = common.Model(tiny(spell={}), common.Args(paper_scoring=paper))
     example = common.Example([3], [], references=["3.14"])
     assert common.predict(example, model.tokenizer.encode("314"), model, 0).scores["exact_match"] == 100 * paper
+
+
+@pytest.mark.parametrize(
+    ("name", "said", "right"),
+    [
+        ("thinks", "<think>\nOther words.\n</think>\n\n5<|end|>", True),
+        ("opens", "Other words.\n</think>\n\n5<|end|>", True),
+        ("channels", "<|aside|>Other words.<|end|><|assistant|><|final|>5<|done|>", True),
+        ("plain", "5<|end|>", True),
+        ("thinks", "<think>\nTwo and three make five.\n</think>\n\n6<|end|>", False),
+        ("thinks", "<think>\n5", False),
+        ("opens", "5", False),
+    ],
+)
+def test_reasoning_is_not_scored_as_the_answer(name, said, right):
+    model = tokens(name)
+    answer = model.tokenizer.encode(said)
+    example = encode(model, case("reasoning_content"))
+    example.limit = len(answer)
+    scores = common.predict(example, answer, model, 0).scores
+    assert scores["rougeL"] == scores["exact_match"] == 100 * right
+
+
+@pytest.mark.parametrize(("limit", "context"), [(3, 99), (99, 5)])
+def test_hit_limit_counts_the_answers_that_the_limit_or_the_context_ended(limit, context):
+    model = tokens(context=context)
+    example = common.Example([5, 6], [], limit=limit)
+    predictions = [common.predict(example, answer, model, 0) for answer in ([7, 7, 7], [7, 7, 0], [7, 0], [0])]
+    assert [prediction.scores["hit_limit"] for prediction in predictions] == [1, 0, 0, 0]
+    assert common.mean_scores(predictions)["hit_limit"] == 0.25

@@ -1,4 +1,4 @@
-"""One set of end tokens, what an answer decodes to, and the hash of what shapes a row."""
+"""One set of stop tokens, what an answer decodes to, and the hash of what shapes a row."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ import common
 import sft
 
 
-def test_the_end_tokens_are_the_tokenizers_the_templates_and_the_generation_configs():
+def test_the_stop_tokens_are_the_tokenizers_the_templates_and_the_generation_configs():
     model = tokens("plain", ends=["<|wait|>", "<|done|>"])
     assert set(model.tokenizer.convert_ids_to_tokens(model.stop_ids)) == {"</s>", "<|end|>", "<|wait|>", "<|done|>"}
 
@@ -48,12 +48,6 @@ def test_a_run_whose_template_was_edited_is_refused(tmp_path):
         run(sft, out, **flags)
 
 
-def test_format_1_keeps_its_end_tokens_and_its_decoding():
-    model = tokens("two closers", ends=["<|done|>"], row_format=1)
-    assert model.tokenizer.convert_ids_to_tokens(model.stop_ids) == ["</s>", "<|said|>"]
-    assert model.decode(model.tokenizer.encode("<think>a</think>b")) == "ab"
-
-
 @pytest.mark.parametrize(
     ("name", "file", "end"), [("opens", "think_in_content", "<|end|>"), ("open-ended", "one_turn", "<|user|>")]
 )
@@ -83,3 +77,12 @@ def test_sampling_starts_from_the_generation_prompt(tmp_path):
     inputs = model.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     expected = tf.AutoModelForCausalLM.from_pretrained(folder)(inputs["input_ids"]).logits[:, -1]
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_student_takes_its_teachers_template_only_if_it_has_none_and_can_spell_it():
+    teacher = tokens("system")
+    for words, expected in ((None, TEMPLATES["system"]), ("plain", TEMPLATES["plain"]), (tokenizer(markers=()), None)):
+        student = tokens(words)
+        student.adopt(teacher.template_for(student), teacher.stop_ids)
+        assert student.tokenizer.chat_template == student.learnt_template == expected
+        assert all(token < len(student.tokenizer) for token in student.stop_ids)

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 import pytest
-from chats import case, chat, encode, shown, tokens, with_loss
+from chats import case, chat, encode, shown, template, tokenizer, tokens, unread, with_loss
 
 import common
 
@@ -25,7 +25,7 @@ def test_text_parts_are_text():
     assert encode(model, chat("Name a colour.", parts)) == encode(model, case("one_turn"))
 
 
-@pytest.mark.parametrize("name", ["loss_false", "weight_zero"])
+@pytest.mark.parametrize("name", ["loss_false", "weight_zero", "loss_weight"])
 def test_a_turn_marked_as_wrong_is_read_but_not_learnt(name):
     text = shown(tokens("plain"), case(name))
     assert "<|assistant|>6<|end|>" in text
@@ -57,9 +57,7 @@ def test_the_nulls_that_parquet_fills_in_change_nothing():
     ],
 )
 def test_a_call_in_any_spelling_keeps_its_numbers(fields):
-    assert (
-        with_loss(shown(tokens("tools", max_prompt_length=900), with_turn(case("tool_calls"), 1, **fields))) == CALLED
-    )
+    assert with_loss(shown(tokens("tools"), with_turn(case("tool_calls"), 1, **fields))) == CALLED
 
 
 def test_sharegpts_calls_and_tools_are_openais():
@@ -67,12 +65,12 @@ def test_sharegpts_calls_and_tools_are_openais():
     said = {"human": "What is 2 + 3?", "function_call": json.dumps(CALL), "observation": "5", "gpt": "It is 5."}
     turns = [{"from": speaker, "value": text} for speaker, text in said.items()]
     sharegpt = {"conversations": turns, "tools": json.dumps([row["tools"][0]["function"]])}
-    model = tokens("tools", max_prompt_length=900)
+    model = tokens("tools")
     assert shown(model, sharegpt) == shown(model, row)
 
 
 @pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "thinking"])
-def test_a_thought_under_any_name(name):
+def test_reasoning_under_any_name(name):
     row = with_turn(chat("q", "a"), 1, **{name: "t"})
     assert with_loss(shown(tokens("field"), row)) == ["<think>t</think>a<|end|>"]
 
@@ -105,3 +103,42 @@ def test_an_encoder_decoder_says_that_it_learns_only_the_last_reply():
     notes = Counter()
     encode(tokens("plain", seq2seq=True), chat("a", "b", "c", "d"), notes=notes)
     assert any("reads but doesn't learn" in note for note in notes)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [{"type": "thinking", "thinking": "t"}, {"type": "text", "text": "a"}],
+        [{"type": "reasoning", "value": "t"}, {"type": "text", "value": "a"}],
+        [{"type": "thinking", "text": None, "thinking": "t"}, {"type": "output_text", "text": "a"}],
+    ],
+)
+def test_parts_in_any_spelling(parts):
+    row = with_turn(chat([{"type": "text", "value": "q"}], parts), 1, reasoning_content=None)
+    assert shown(tokens("field"), row) == "<|user|>q<|end|><|assistant|>⟦<think>t</think>a<|end|>⟧"
+
+
+def test_half_a_character_in_a_call_is_a_mistake():
+    row = with_turn(chat("a", "b"), 1, tool_calls=[{"name": "f", "arguments": {"x": "\ud800"}}])
+    with pytest.raises(common.Mistake, match="half of a character"):
+        encode(tokens("tools"), row)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (chat(*["a"] * 50_000), "50,000 turns, over the limit of 2,000"),
+        ({"instruction": "i", "history": [["a", "b"]] * 1000, "output": "o"}, "2,001 turns, over the limit"),
+        ({"messages": chat("a")["messages"] + [{"role": "assistant", "content": "b"}] * 101}, "100 replies in a row"),
+    ],
+)
+def test_a_conversation_beyond_the_limits_is_refused(row, message):
+    with pytest.raises(common.Mistake, match=message):
+        encode(tokens("plain"), row)
+
+
+def test_a_system_turn_that_the_template_drops_is_named_but_not_one_that_it_rewrites():
+    row = chat("a", "b", system="Be brief. /no_think")
+    drops = template("{% if m.role != 'system' %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endif %}")
+    rewrites = template("<|{{ m.role }}|>{{ m.content.replace('/no_think', '') }}<|end|>")
+    assert [unread(tokens(tokenizer(source)), row) for source in (drops, rewrites)] == [["system"], []]

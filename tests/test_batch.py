@@ -1,4 +1,4 @@
-"""Examples cut into forward passes."""
+"""Examples in micro-batches, and their random numbers."""
 
 import random
 
@@ -8,26 +8,26 @@ from helpers import dense_logits, examples_of, load, random_rows, reference
 from torch.testing import assert_close
 
 import common
-from _common.data.batch import length, token_batches
+from _common.data.batch import length, micro_batches
 
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("seed", range(20))
-def test_token_batches_hold_every_row_once_and_keep_their_budget(seed, padded):
+def test_micro_batches_hold_every_row_once_and_keep_their_size(seed, padded):
     rng = random.Random(seed)
-    budget = rng.randint(1, 200)
+    most = rng.randint(1, 200)
     examples = [common.Example([3] * rng.randint(1, 60), [4], place=i) for i in range(rng.randint(1, 30))]
-    batches = token_batches(examples, budget, padded)
+    batches = micro_batches(examples, 0, most, padded, common.UNLIMITED, False)
     assert sorted(example.place for batch in batches for example in batch.examples) == list(range(len(examples)))
     for batch in batches:
         lengths = list(map(length, batch.examples))
         computed = len(lengths) * max(lengths) if padded else sum(lengths)
-        assert computed <= budget or len(lengths) == 1
-        assert computed - sum(lengths) <= budget // 8
+        assert computed <= most or len(lengths) == 1
+        assert computed - sum(lengths) <= most // 8
 
 
 def test_other_prompts_line_up_with_the_same_answers(tiny):
-    (batch,) = common.micro_batches(examples_of(random_rows(6)), 8)
+    batch = common.Batch(examples_of(random_rows(6)))
     other = batch.with_prompts(lambda example: [5] * (9 - len(example.prompt)) + [6])  # in the opposite order by length
     assert [e.answer for e in other.examples] == [e.answer for e in batch.examples]
     model, expected = load(tiny()), dense_logits(reference(tiny()), other.examples)
@@ -50,3 +50,16 @@ def test_numbers_go_from_examples_to_positions_and_back():
         batch.along_answers(lambda example: example.answer)
     nothing = common.Batch([])
     assert nothing.by_example(nothing.along_answers(lambda example: 1 / 0)) == []
+
+
+def test_a_size_in_rows_and_a_long_row_that_must_be_alone():
+    examples = [common.Example([3] * size, []) for size in (2, 9, 3, 8, 4, 1)]
+    batches = micro_batches(examples, 3, common.UNLIMITED, False, 8, False)
+    assert [list(map(length, batch.examples)) for batch in batches] == [[9], [8], [4, 3, 2], [1]]
+
+
+def test_a_repeated_example_gets_other_random_numbers_whatever_stands_beside_it():
+    one, other = (common.Example([3], [], place=place) for place in (0, 1))
+    numbers = common.uniform_numbers([one, other, one, one, other], (0, 0), 4)
+    assert len(set(map(tuple, numbers.tolist()))) == 5
+    assert torch.equal(common.uniform_numbers([other, other], (0, 0), 4), numbers[[1, 4]])
