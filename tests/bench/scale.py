@@ -1,12 +1,14 @@
 """How time and memory grow with the rows, the vocabulary and the batch. Prints a Markdown table.
 
     python tests/bench/scale.py rows judgments scoring resuming vocabulary batch
-    python tests/bench/scale.py startup --against ANOTHER_CHECKOUT
+    python tests/bench/scale.py startup --rows YOUR.jsonl --against ANOTHER_CHECKOUT
 
-Each line is one run of a script on the CPU, on made-up rows and random weights. Needs gpt2's tokenizer, and Linux.
+Each line is one run of a script on the CPU, on random weights. Needs gpt2's tokenizer, and Linux.
+The rows are those of --rows, which have `instruction` and `output` or `response`, over and over with variations.
 """
 
 import argparse
+import gzip
 import json
 import os
 import random
@@ -18,13 +20,14 @@ import tempfile
 import time
 from contextlib import suppress
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 from standins import standin
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GPT2Config, T5Config
 
 ROOT = Path(__file__).resolve().parents[2]
-WORDS = re.findall(r"\w+", "the of and to in is was for on that with as by at from his it an were are which this")
+SOURCE: list[dict] = []  # the rows of --rows
 SMALL = {"n_embd": 32, "n_layer": 1, "n_head": 2}
 
 
@@ -39,12 +42,14 @@ def decoder(name: str, **shape: int) -> str:
 
 
 def write_rows(count: int, ranking: bool = False) -> str:
+    """Each has a number of its own, and one word with its letters shuffled, so that new words keep coming."""
     rng = random.Random(0)
     with open("rows.jsonl", "w") as file:
-        for i in range(count):
-            first, second = (" ".join(rng.choices(WORDS, k=20)) for _ in range(2))
-            judged = {"query": f"query {i // 10}", "document": first, "label": i % 3}
-            print(json.dumps(judged if ranking else {"prompt": first, "completion": second}), file=file)
+        for i, row in zip(range(count), cycle(SOURCE)):
+            word = rng.choice(row["instruction"].split())
+            asked = f"{i}. " + row["instruction"].replace(word, "".join(rng.sample(word, len(word))), 1)
+            judged = {"query": f"query {i // 10}", "document": asked, "label": i % 3}
+            print(json.dumps(judged if ranking else row | {"instruction": asked}), file=file)
     return "rows.jsonl"
 
 
@@ -66,6 +71,7 @@ def measure(title: str, script: str, flags: str, out: str = "", root: Path = ROO
     """With `kill`, the run is killed as soon as it has logged a step."""
     out = out or tempfile.mkdtemp(dir=".")
     shared = f"--out {out} --dtype fp32 --lr 1e-12 --dropout 0 --eval-every 0 --save-every 0"
+    shared += " --max-prompt-length 512 --max-new-tokens 256"  # so that the rows fit, and any checkout keeps the same
     command = [sys.executable, root / f"{script}.py", *shared.split(), *flags.split()]
     private, killed, start = 0.0, False, time.monotonic()
     with tempfile.TemporaryFile("w+") as log:
@@ -89,26 +95,27 @@ def measure(title: str, script: str, flags: str, out: str = "", root: Path = ROO
 
 def rows() -> None:
     model = decoder("small", **SMALL)
-    for count in (100_000, 1_000_000):
+    for count in (20_000, 200_000):
         measure(f"{count:,} rows", "sft", f"--model {model} --train {write_rows(count)} --steps 1 --eval-every 1")
 
 
 def startup(against: Path | None) -> None:
     """Up to the first step. The line of 100 rows is what the imports and the model take."""
-    flags = f"--model {decoder('small', **SMALL)} --train"
+    flags = f"--model {decoder('small', **SMALL)} --eval-every 10000 --train"  # Rows are held out, as by default.
     start = partial(measure, script="sft", kill=True)
     start("100 rows", flags=f"{flags} {write_rows(100)} --epochs 1000")
-    million = f"{flags} {write_rows(1_000_000)}"
-    start("1,000,000 rows", flags=million, out="run")
+    start("20,000 rows", flags=f"{flags} {write_rows(20_000)}")
+    many = f"{flags} {write_rows(200_000)}"
+    start("200,000 rows", flags=many, out="run")
     Path("run/metrics.jsonl").unlink()
-    start("the same, restarted", flags=million, out="run")
+    start("the same, restarted", flags=many, out="run")
     with open("rows.jsonl") as lines, open("rows.json", "w") as array:
         array.write("[" + next(lines))
         array.writelines("," + line for line in lines)
         array.write("]")
     start("the same, as a JSON array", flags=f"{flags} rows.json")
     if against:
-        start(f"1,000,000 rows, in {against.name}", flags=million, root=against)
+        start(f"200,000 rows, in {against.name}", flags=many, root=against)
 
 
 def judgments() -> None:
@@ -161,7 +168,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checks", nargs="+", choices=checks)
     parser.add_argument("--against", type=Path, help="for startup: a checkout of another version, to time as well")
+    parser.add_argument("--rows", type=Path, default=ROOT / "examples/instructions.jsonl", help="JSON Lines, or .gz")
     args = parser.parse_args()
+    with (gzip.open if args.rows.suffix == ".gz" else open)(args.rows, "rt", encoding="utf-8") as file:
+        SOURCE.extend(map(json.loads, file))
     checks["startup"] = partial(startup, args.against and args.against.resolve())
     print("| Run | Seconds | Processor seconds in all | Its last step, s | Peak GiB | Without mapped files |")
     print("|---|---|---|---|---|---|")
