@@ -296,7 +296,7 @@ class Model(Tokens):
 
     def micro_batches(self, examples: Sequence[Example], whole_prompt: bool = False) -> list[Batch]:
         """This rank's examples in parts for gradient accumulation, by --micro-batch-tokens or --micro-batch-size."""
-        size, tokens = self.args.micro_batch_size or 0, UNLIMITED
+        size, tokens = self.args.micro_batch_size or 8, UNLIMITED
         if self.args.batches_by_tokens:
             size, tokens = 0, self.token_budget
         padded = not all(model._net.paths.packed for model in self._group if hasattr(model, "_net"))

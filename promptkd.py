@@ -82,9 +82,9 @@ def student_losses(student: Tensor, prompted: Tensor) -> dict[str, Tensor]:
     return {"loss": kl(student, prompted)}
 
 
-def with_soft_tokens(example: common.Example, args: Args) -> list[int]:
+def with_soft_tokens(example: common.Example, teacher: common.Model) -> list[int]:
     """The prompt that the teacher reads: m places for P, and then the example's own tokens."""
-    return [*range(SOFT, SOFT + args.prompt_length), *example.prompt]
+    return [*range(SOFT, SOFT + teacher.prefix_length), *example.prompt]
 
 
 def embed_soft_prompt(ids: Tensor, embeddings: Tensor, soft_prompt: Tensor) -> Tensor:
@@ -109,12 +109,13 @@ def train_step(
 ) -> tuple[common.Scores, list[list[int]]]:
     """One update of the soft prompt and one of the student. Returns the metrics and this rank's answers."""
     prompt_optimizer, student_optimizer = optimizers
+    add_soft_tokens = partial(with_soft_tokens, teacher=teacher)
     embed = partial(embed_soft_prompt, soft_prompt=soft_prompt)
 
     # 1. The student answers. Both updates are on these answers, never on references.
     answers = sample(student, examples, (args.seed, step), args)
     batches = student.micro_batches(list(map(common.Example.with_answer, examples, answers)))
-    soft_batches = [teacher.in_own_template(b).with_prompts(partial(with_soft_tokens, args=args)) for b in batches]
+    soft_batches = [teacher.in_own_template(batch).with_prompts(add_soft_tokens) for batch in batches]
     counts = common.count_answers(answers, student)
     tokens_per_rank = counts["tokens"] / common.world_size()  # since gradients are averaged over the ranks
 

@@ -237,7 +237,7 @@ class CandidateEncoder:
             ids, whole = self._fit(row, document)
             if not whole:
                 notes["with the document shortened"] += 1
-            fields = query | {"document": document, "label": label, "is_listed": _is_list(row)}
+            fields = query | {"document": document, "label": label} | ({"listed": True} if _is_list(row) else {})
             examples.append(common.Example(ids, [self._token], row=fields, columns=columns))
         return examples
 
@@ -270,7 +270,7 @@ class CandidateEncoder:
 def _query_of(candidate: common.Example) -> str:
     """Documents are compared within a query. A row of `pos` and `neg` is a group of its own, whatever others say."""
     fields = candidate.row
-    return json.dumps([fields.get("query_id"), fields["query"], fields["is_listed"] and candidate.index])
+    return json.dumps([fields.get("query_id"), fields["query"], "listed" in fields and candidate.index])
 
 
 def _hash(*texts: str) -> bytes:
@@ -285,7 +285,7 @@ def judgments(candidates: common.Split) -> np.ndarray:
         candidate = candidates[i]
         query, fields = _query_of(candidate), candidate.row
         judged[i] = _hash(query), fields["label"] or 0
-        has_id = fields.get("document_id") and not fields["is_listed"]
+        has_id = fields.get("document_id") and "listed" not in fields
         documents[i] = _hash(query, fields["document_id" if has_id else "document"])
     repeats = np.setdiff1d(np.arange(len(documents)), np.unique(documents, return_index=True)[1])
     if len(repeats):
@@ -341,7 +341,7 @@ def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[comm
     predictions = common.gather_predictions(predictions)
     queries = defaultdict(list)
     for _, shown, score in predictions:
-        del shown["is_listed"]
+        shown.pop("listed", None)
         queries[shown.pop("group")].append(shown | score)
     return ranking_scores(list(queries.values()), args.rank_temperature), predictions
 

@@ -215,7 +215,7 @@ class RunArgs:
 
     @property
     def batches_by_tokens(self) -> bool:
-        return bool(self.micro_batch_tokens or not self.micro_batch_size)
+        return not self.micro_batch_size if self.micro_batch_tokens is None else self.micro_batch_tokens > 0
 
 
 @dataclass(kw_only=True)

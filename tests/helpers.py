@@ -240,6 +240,12 @@ def dense_kl(p_logits, q_logits):
     return (p * (p / q).log()).sum(-1)
 
 
+def with_one_stop(logits, stop_ids):
+    """The logits of a vocabulary in which those tokens are a single one, the first."""
+    others = [token for token in range(logits.shape[-1]) if token not in stop_ids]
+    return torch.cat([logits[:, stop_ids].logsumexp(-1, keepdim=True), logits[:, others]], 1)
+
+
 def dense_adamw(parameters, lr):
     parameters = list(parameters)
     groups = [

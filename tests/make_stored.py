@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 CHECKOUT = Path(sys.argv[1]).resolve()
@@ -37,7 +38,8 @@ RUNS = {
     2: {
         "sft": f"sft {HELD_OUT} --model models/gpt2 --tune lora",
         "sft-prompt": f"sft {WORDS} --model student --tune prompt",
-        "sft-overlap": f"sft {HELD_OUT} --model models/gpt2 --tune ia3 --dev data/overlap.jsonl --max-prompt-length 512",
+        "sft-overlap": f"sft {HELD_OUT} --model models/gpt2 --tune ia3 --dev data/overlap.jsonl"
+        " --max-prompt-length 512",
         "sft-row-format": f"sft {EXPERTS} --tune lora --tune-targets up down q --row-format 1",
         "kd": f"kd {HELD_OUT} --teacher models/llama --student models/gpt2 --on-policy 0.5",
         "promptkd": f"promptkd {PAIR} --tune lora --prompt-init pad --temperature 1",
@@ -112,6 +114,10 @@ def main():
         Path("runs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     for adapter in Path("runs").rglob("adapter_config.json"):  # It names its base by this machine's absolute path.
         adapter.write_text(adapter.read_text().replace(f"{STORED}/", ""))
+        record = json.loads((adapter.parents[1] / "scores.json").read_text()) if "best" in adapter.parts else {}
+        if "checksums" in record:
+            record["checksums"]["adapter/adapter_config.json"] = zlib.crc32(adapter.read_bytes())
+            (adapter.parents[1] / "scores.json").write_text(json.dumps(record, indent=2) + "\n")
 
 
 if __name__ == "__main__":

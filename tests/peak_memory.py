@@ -13,7 +13,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import common
-from _common.models import estimate
+from _common.model import memory as estimate
 
 script = importlib.import_module(sys.argv[1])
 peaks = []

@@ -75,3 +75,17 @@ def test_a_loss_that_is_not_linear_in_its_answers_has_the_dense_gradient(tiny, m
     sum(part.sum() ** 2 for part in expected.split([len(example.answer) for example in EXAMPLES])).backward()
     for name, weight in plain.named_parameters():
         assert_close(model.weights[f"hf.{name}"].grad, weight.grad.float(), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("function", [common.chunked, common.per_position])
+def test_a_loss_that_is_already_a_mean_is_refused(tiny, function):
+    batch = common.Batch(examples_of(random_rows(3)))
+    with pytest.raises(common.Mistake, match="a value for each position"):
+        function(lambda s, y: {"loss": torch.nn.functional.cross_entropy(s, y)}, load(tiny())(batch), batch.labels)
+
+
+def test_a_second_backward_pass_is_refused_by_name(tiny):
+    loss = common.chunked(lambda s: {"loss": s.logsumexp(-1)}, load(tiny())(common.Batch(examples_of(random_rows(3)))))
+    loss["loss"].backward(retain_graph=True)
+    with pytest.raises(common.Mistake, match="takes one backward pass"):
+        loss["loss"].backward()

@@ -22,6 +22,7 @@ from helpers import (
     random_rows,
     reference,
     run,
+    with_one_stop,
     write_rows,
 )
 from torch.testing import assert_close
@@ -30,6 +31,7 @@ import common
 import kd
 import promptkd
 import sft
+from examples.forks import minillm
 from _common.model.forward import Paths
 
 EXAMPLES = examples_of(random_rows(5))
@@ -47,10 +49,9 @@ def test_tokenizers_of_one_size_with_two_ids_exchanged_are_refused(tiny):
         pair(tiny(tokenizer={"vocabulary": swapped}), tiny())
 
 
-def test_different_end_tokens_warn_and_both_stop(tiny, capsys):
-    _, student = pair(tiny(tokenizer={"eos": "m"}), tiny())
-    assert student.stop_ids == [0, 15]
-    assert "end tokens" in capsys.readouterr().err
+def test_answers_stop_on_either_models_stop_tokens(tiny):
+    teacher, student = pair(tiny(tokenizer={"eos": "m"}), tiny())
+    assert student.stop_ids == teacher.stop_ids == [0, 15]
 
 
 def test_the_tokenizer_flag_does_not_hide_a_teachers_different_ids(tiny):
@@ -107,7 +108,7 @@ def test_a_row_over_the_budget_costs_a_frozen_teacher_less_memory_and_no_gradien
     assert_close(gradient, expected)
 
 
-@pytest.mark.parametrize("script", [sft, kd, promptkd])
+@pytest.mark.parametrize("script", [sft, kd, promptkd, minillm])
 def test_the_balancing_loss_is_trained_where_the_config_asks_for_it(tiny, rows, tmp_path, script):
     found = []
     for asks in (False, True):
@@ -160,7 +161,7 @@ def test_a_teacher_reads_and_answers_in_its_own_template(tiny, tmp_path):
         prompts[role] = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]
         example = common.Example(prompts[role], tokenizer.encode("yes<eot>"))
         logits[role] = dense_logits(reference(folder), [example])
-    expected = dense_kl(logits["teacher"], logits["student"]).mean()
+    expected = dense_kl(*(with_one_stop(logits[role], [0, 2]) for role in ("teacher", "student"))).mean()
     assert metrics(out, "loss") == pytest.approx([expected.item()], rel=1e-4)
 
     args = common.Args(**SMALL | {"max_prompt_length": 32})

@@ -125,7 +125,7 @@ def test_both_prompts_are_the_chat_templates_own(tiny, row, ours, theirs):
     (example,) = context_kd.ContextEncoder(model, args, False, teacher=model)(row | {"context": "DOC"}, True, notes)
     for ids, chat in ((example.prompt, ours), (context_kd.as_told(example).prompt, theirs)):
         assert ids == model.tokenizer.apply_chat_template(turns(*chat), add_generation_prompt=True)["input_ids"]
-    assert set(notes) <= {"with no answer"}
+    assert not [note for note in notes if "field" in note]
 
 
 def test_a_context_that_doesnt_arrive_is_refused_or_counted(tiny):
@@ -140,11 +140,24 @@ def test_a_context_that_doesnt_arrive_is_refused_or_counted(tiny):
         context_kd.ContextEncoder(model, args, False, teacher=model)(row, True, notes)
 
 
-def test_a_field_that_the_teacher_reads_is_not_called_unread(given, tmp_path, capsys):
+def test_a_field_that_the_teacher_reads_is_not_called_unread(given, tmp_path):
     rows = write_rows(tmp_path / "passages.jsonl", [{"prompt": "a", "passage": "b", "choices": "c"}])
-    run(context_kd, tmp_path / "run", **given | {"train": rows, "teacher_template": "{passage} {prompt}", "steps": 1})
-    warned = capsys.readouterr().err
-    assert "'choices'" in warned and "'passage'" not in warned
+    given |= {"train": rows, "steps": 1}
+    with pytest.raises(common.Mistake, match="the field 'choices'"):
+        run(context_kd, tmp_path / "run", **given | {"teacher_template": "{passage} {prompt}"})
+    assert metrics(run(context_kd, tmp_path / "run", **given | {"teacher_template": "{passage} {choices} {prompt}"}))
+
+
+def test_the_teacher_has_room_for_every_sampled_token(tiny, tmp_path):
+    flags = {"student": tiny(max_position_embeddings=16), "teacher_template": "{hint} {prompt}", "eval_every": 0}
+    flags |= {"max_prompt_length": None, "max_new_tokens": None, "steps": 1}
+    rows = [{"prompt": "a", "hint": "b " * 12}] * 4
+    out = run(context_kd, tmp_path / "run", train=write_rows(tmp_path / "a.jsonl", rows), **flags)
+    assert 4 < metrics(out, "tokens")[0] <= 4 * 3
+    rows = write_rows(tmp_path / "b.jsonl", [*rows, {"prompt": "a", "hint": "b " * 20}])
+    with pytest.raises(common.Mistake, match="line 5: the teacher's prompt is over its context"):
+        run(context_kd, tmp_path / "refused", train=rows, **flags)
+    assert metrics(run(context_kd, tmp_path / "dropped", train=rows, max_teacher_prompt_length=14, **flags))
 
 
 def test_check_shows_both_prompts_and_counts_those_too_long(given, tmp_path, capsys):
@@ -163,7 +176,6 @@ def test_check_shows_both_prompts_and_counts_those_too_long(given, tmp_path, cap
         ({"teacher_template": "{prompt:.20}"}, "--teacher-template gives {prompt} a format"),
         ({"teacher_template": "{prompt!r}"}, "--teacher-template gives {prompt} a format"),
         ({"teacher_template": "{hint}"}, "line 1: --teacher-template asks for {hint}"),
-        ({"max_teacher_prompt_length": 600}, "--max-teacher-prompt-length 600"),
         ({"ema_rate": 0.1, "teacher": "other"}, "no --teacher"),
         ({"ema_rate": 1}, "from 0 to 0.5"),
         ({"skip_tokens": 8}, "no token carries loss"),

@@ -195,7 +195,7 @@ def test_answers_that_the_teacher_cant_read_are_skipped_and_counted(given, tmp_p
     a, broken = words.encode("a"), words.encode("今")[:2]
     answers = defaultdict(lambda: [*broken, 0], {0: [*a, 0], 1: [1, *a, 0]})  # 1 is the start token.
     monkeypatch.setattr(cross_tokenizer, "sample", lambda _, examples, *rest: [answers[e.place] for e in examples])
-    out = run(cross_tokenizer, tmp_path / "run", **given | {"steps": 1})
+    out = run(cross_tokenizer, tmp_path / "run", **given | {"steps": 1, "on_policy": 1})
     assert (metrics(out, "skipped"), metrics(out, "tokens")) == ([3], [2])
     assert "3 answers were skipped" in capsys.readouterr().err
 

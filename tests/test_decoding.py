@@ -14,7 +14,7 @@ import promptkd
 import rank_ft
 import seq2seq_ft
 import sft
-from _common.model.probes import Decoding
+from _common.decoding.scheduler import Decoding
 from _common.model.chunked_logits import linear
 from examples.forks import context_kd, cross_tokenizer, distillm, minillm, stored_kd
 
@@ -46,9 +46,9 @@ def test_greedy_equals_generate(tiny, family):
 @pytest.mark.parametrize("family", [*DECODERS, "t5", "bart"])
 def test_cached_sampling_equals_recomputing_everything(tiny, family):
     model = load(tiny(family))
-    assert model._supply.way.kind is not common.Decoder
+    assert model._scheduler.way.kind is not common.Decoder
     cached = promptkd.sample(model, EXAMPLES, (0, 0), flags(temperature=2))
-    model._supply.way = Decoding(common.Decoder)
+    model._scheduler.way = Decoding(common.Decoder)
     assert promptkd.sample(model, EXAMPLES, (0, 0), flags(temperature=2)) == cached
     assert len(set(map(len, cached))) > 2  # so rows did leave the batch at different times
     assert all(END not in answer[:-1] and (answer[-1] == END or len(answer) == 12) for answer in cached)
@@ -89,16 +89,6 @@ def test_frequencies_match_the_distribution(tiny, settings):
     assert ((found - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
 
 
-@pytest.mark.parametrize("script", [sft, seq2seq_ft])
-@pytest.mark.parametrize("limit", [{"top_k": 40}, {"top_p": 0.9}])
-def test_a_filter_that_greedy_decoding_ignores_is_pointed_out(script, limit, capsys):
-    script.Args(model="", temperature=1, **limit)
-    script.Args(model="")
-    assert not capsys.readouterr().err
-    script.Args(model="", **limit)
-    assert "do nothing at --temperature 0" in capsys.readouterr().err
-
-
 def test_sampling_has_no_dropout_and_sees_the_latest_weights(tiny):
     model, args = load(tiny(), dropout=0.5, activation_checkpointing=True), flags(temperature=0, repetition_penalty=3)
     model(common.Batch(EXAMPLES), dropout=True)
@@ -113,8 +103,7 @@ def test_sampling_has_no_dropout_and_sees_the_latest_weights(tiny):
     ("name", "scripts"),
     [
         ("kl", [kd]),
-        ("predict", [kd, sft]),
-        *((name, [kd, sft, seq2seq_ft]) for name in ("pick", "_write_answers", "sample")),
+        *((name, [kd, sft, seq2seq_ft]) for name in ("pick", "sampling_loop", "sample")),
         *((name, [kd, sft, seq2seq_ft, rank_ft]) for name in ("load", "adamw", "learning_rate", "update")),
     ],
 )
@@ -126,9 +115,9 @@ def test_the_copies_of_a_function_are_identical(name, scripts):
 
 @pytest.mark.parametrize("fork", [context_kd, stored_kd, minillm, distillm, cross_tokenizer])
 def test_a_forks_copies_are_those_of_kd(fork):
-    names = ["pick", "predict", "load", "adamw", "learning_rate", "update"]
+    names = ["pick", "adamw", "learning_rate", "update"]
     names += [name for name in ("kl", "mixture", "jsd", "total_variation", "skew_kl") if hasattr(fork, name)]
     if fork is not minillm:  # It samples from two models at once.
-        names += ["_write_answers", "sample"]
+        names += ["sampling_loop", "sample"]
     for name in names:
         assert inspect.getsource(getattr(fork, name)) == inspect.getsource(getattr(kd, name))

@@ -9,7 +9,8 @@ from helpers import ROOT
 
 import common
 
-FLOORS = ["", "data", "models", "runs"]  # from the ground up
+FLOORS = {"": 0, "data": 1, "evaluation": 2, "model": 2, "decoding": 2, "tuning": 2, "run": 3}
+MIGRATION = ROOT / "_common/migrate.py"  # It knows of every floor's files, and each floor calls it.
 MODULES = sorted(path for path in (ROOT / "_common").rglob("*.py") if path.name != "__init__.py")
 SCRIPTS = [path for path in [*ROOT.glob("*.py"), *ROOT.glob("examples/forks/*.py")] if path.name != "common.py"]
 
@@ -45,9 +46,9 @@ def test_imports_point_down_and_never_in_a_circle():
     assert any(graph.values())
     for path, imported in graph.items():
         assert not packages(path) & {"common", "_common", "plainkd", *(script.stem for script in SCRIPTS)}, path
-        for other in imported:
-            assert FLOORS.index(floor(other)) <= FLOORS.index(floor(path)), (path, other)
-            assert (floor(path), floor(other)) != ("runs", "models"), (path, other)
+        for other in imported - {MIGRATION} if path != MIGRATION else ():
+            assert FLOORS[floor(other)] <= FLOORS[floor(path)], (path, other)
+            assert floor(path) != "run" or floor(other) not in ("model", "decoding", "tuning"), (path, other)
     graphlib.TopologicalSorter(graph).prepare()
 
 
@@ -60,9 +61,18 @@ def test_a_script_uses_only_public_names_and_no_other_script(script):
         assert owner == "self" or not re.match("_[a-z]", node.attr), node.attr
 
 
-def test_no_file_outgrows_its_room():
-    limits = dict.fromkeys(SCRIPTS, 650) | {ROOT / "common.py": 500} | dict.fromkeys(MODULES, 350)
-    assert [path.name for path, limit in limits.items() if path.read_text("utf-8").count("\n") > limit] == []
+def test_the_source_does_not_grow():
+    files = [*ROOT.glob("*.py"), *ROOT.glob("_common/**/*.py"), *ROOT.glob("examples/**/*.py")]
+    assert sum(path.read_text("utf-8").count("\n") for path in files) <= 17_000
+
+
+@pytest.mark.parametrize("script", [path for path in SCRIPTS if path.parent == ROOT], ids=lambda path: path.stem)
+def test_a_script_has_its_step_first_and_wraps_its_own_model(script):
+    names = [node.name for node in ast.parse(script.read_text("utf-8")).body if isinstance(node, ast.FunctionDef)]
+    assert names.index("train_step") < names.index("main") < names.index("adamw")
+    assert {"DistributedDataParallel", "fully_shard"} <= {
+        getattr(call.func, "id", "") for call in nodes(script, ast.Call)
+    }
 
 
 def test_the_design_page_has_every_module_and_the_reference_every_name():

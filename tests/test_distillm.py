@@ -55,8 +55,7 @@ def test_the_ends_of_the_skew_and_what_the_detach_changes():
 def test_at_its_ends_it_is_kd(tiny, given, tmp_path, capsys, family, share):
     given |= {"teacher": tiny(family, 1), "student": tiny(family), "eval_every": 0}
     ours = run(distillm, tmp_path / "ours", share=share, **given)
-    warned = capsys.readouterr().err
-    assert "no dev loss to watch" in warned and ("never sampled" in warned) == (share == 0)
+    assert "no dev loss to watch" in capsys.readouterr().out
     theirs = run(kd, tmp_path / "kd", loss="skew_reverse_kl", on_policy=share, **given)
     for name in ("loss", "grad_norm"):
         assert metrics(ours, name) == pytest.approx(metrics(theirs, name), rel=1e-4)
@@ -95,7 +94,7 @@ def test_the_share_rises_with_the_dev_loss_and_a_half_full_buffer_resumes(given,
 
 def test_whole_steps_of_distillm2_against_a_dense_float64_reference(given, tmp_path, monkeypatch):
     sampled, sample = [], distillm.sample
-    monkeypatch.setattr(distillm, "sample", lambda *a: sampled.append(sample(*a)) or sampled[-1])
+    monkeypatch.setattr(distillm, "sample", lambda *a, **k: sampled.append(sample(*a, **k)) or sampled[-1])
     given |= {"method": "distillm2", "beta_rise": 0.5, "batch_size": 6, "no_shuffle": True, "micro_batch_size": 4}
     out = run(distillm, tmp_path / "run", **given)
     assert len(read_lines(out / "seqkd.jsonl")) == 6
@@ -139,3 +138,7 @@ def test_mistakes(given, tmp_path, flags, message):
 @pytest.mark.parametrize(("parallel", "own"), [("fsdp", REPLAYING), ("ddp", {"method": "distillm2"})])
 def test_ranks_change_nothing(given, tmp_path, parallel, own):
     assert_ranks_change_nothing(distillm, tmp_path, parallel, 2, **given | own | {"dev": given["train"]})
+
+
+def test_by_default_a_short_run_samples(given, tmp_path):
+    assert any(metrics(run(distillm, tmp_path / "run", **given | {"steps": 6, "eval_every": 0}), "fresh"))

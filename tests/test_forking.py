@@ -13,6 +13,7 @@ from helpers import (
     SMALL,
     argv,
     assert_golden,
+    byte_tokenizer,
     dense_kl,
     dense_logits,
     examples_of,
@@ -22,22 +23,25 @@ from helpers import (
     random_rows,
     reference,
     run,
+    with_one_stop,
     write_rows,
 )
 from processes import free_port
 
+import common
 import kd
 
 DIFFS = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/forking.md").read_text("utf-8"), re.DOTALL)
-NEW_LOSS, PROJECTOR, WEIGHTS = DIFFS
+NEW_LOSS, PROJECTOR, WEIGHTS, LATER_PROMPT = DIFFS
 ROWS = [row | {"importance": i % 3} for i, row in enumerate(random_rows(4))]
 
 
 def patched(diff, folder):
-    shutil.copy(ROOT / "kd.py", folder)
+    name = diff.split()[1].removeprefix("a/")
+    shutil.copy(ROOT / name, folder)
     done = execute(["git", "apply"], input=diff, cwd=folder)
     assert done.returncode == 0, done.stderr
-    return folder / "kd.py"
+    return folder / name
 
 
 @pytest.fixture
@@ -119,3 +123,23 @@ def test_a_fork_s_run_is_told_from_its_baseline_s(fork, flags, tmp_path):
     runs = [run(script, tmp_path / str(i), steps=1, **flags) for i, script in enumerate([kd, fork(NEW_LOSS)])]
     first, second = (json.loads((out / "config.json").read_text())["code"] for out in runs)
     assert first != second
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])  # with packed rows, and with padded ones
+def test_the_soft_prompt_can_follow_the_system_turn(fork, tiny, tmp_path, family):
+    template = "{% for m in messages %}{{ m.content }}<eot>{% endfor %}{% if add_generation_prompt %}>{% endif %}"
+    folders = [tiny(family, seed, spell={"chat_template": template}) for seed in (1, 0)]
+    chats = [
+        [{"role": "system", "content": system}, {"role": "user", "content": "Why?"}] for system in ("Hi", "Be good")
+    ]
+    flags = {"train": write_rows(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats]), "no_shuffle": True}
+    flags |= {"teacher": folders[0], "student": folders[1], "prompt_init": "xyz", "prompt_length": 3, "steps": 1}
+    out = run(fork(LATER_PROMPT), tmp_path / "run", temperature=0, max_new_tokens=1, **flags)
+
+    tokenizer, (teacher, student) = byte_tokenizer(), map(reference, folders)
+    guide = 0
+    for system, _ in chats:  # The untrained prompt is the embeddings of its text.
+        t = dense_logits(teacher, [common.Example(tokenizer.encode(f"{system['content']}<eot>xyzWhy?<eot>>"), [0])])
+        s = dense_logits(student, [common.Example(tokenizer.encode(f"{system['content']}<eot>Why?<eot>>"), [0])])
+        guide += dense_kl(with_one_stop(t, [0, 2]), with_one_stop(s, [0, 2])).item() / 2
+    assert metrics(out, "guide_kl") == pytest.approx([guide], rel=1e-4)

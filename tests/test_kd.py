@@ -186,11 +186,11 @@ def test_seqkd_goes_through_text_once_even_if_interrupted(tiny, rows, tmp_path, 
 
     sizes, sample, step = [], kd.sample, kd.train_step
 
-    def sample_twice(model, examples, *rest):
+    def sample_twice(model, examples, **rest):
         sizes.append(len(examples))
         if len(sizes) == 2:
             raise KeyboardInterrupt
-        return sample(model, examples, *rest)
+        return sample(model, examples, **rest)
 
     monkeypatch.setattr(kd, "sample", sample_twice)
     monkeypatch.setattr(kd, "train_step", lambda *a: step(*a) if a[5] == 1 else exit())

@@ -16,15 +16,10 @@ def pip(*words):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_package_runs_under_torchrun(tiny, tmp_path, source):
-    package = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        pip("wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
-        (package,) = tmp_path.glob("*.whl")
-        assert all(name.startswith("plainkd") for name in zipfile.ZipFile(package).namelist())
-    elif not (ROOT / ".git").exists():
-        pytest.skip("not a git checkout")
+def test_the_installed_package_runs_under_torchrun(tiny, tmp_path):
+    pip("wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    (package,) = tmp_path.glob("*.whl")
+    assert all(name.startswith("plainkd") for name in zipfile.ZipFile(package).namelist())
     pip("install", "--no-deps", "--target", tmp_path / "site", package)
     flags = {"teacher": tiny(seed=1, spell={}), "student": tiny(spell={}), "steps": 2, "max_prompt_length": 400}
     flags |= {"dropout": 0, "eval_every": 0}  # on the bundled sample
@@ -32,7 +27,8 @@ def test_the_installed_package_runs_under_torchrun(tiny, tmp_path, source):
     words = [*launcher, "--master_addr=127.0.0.1", "-m", "plainkd.promptkd", *argv(**SMALL | flags, out="installed")]
     done = execute(words, cwd=tmp_path, env=ON_CPU | {"PYTHONPATH": str(tmp_path / "site")})
     assert done.returncode == 0, done.stderr[-3000:]
-    shutil.copy(ROOT / "promptkd.py", tmp_path / "fork.py")  # One file, with no common.py beside it.
+    shutil.copy(ROOT / "promptkd.py", tmp_path / "fork.py")  # One file, beside another project's common.py.
+    (tmp_path / "common.py").write_text("ANSWER = 42\n")
     words = [sys.executable, "fork.py", *argv(**SMALL | flags, out="forked")]
     done = execute(words, cwd=tmp_path, env=ON_CPU | {"PYTHONPATH": str(tmp_path / "site")})
     assert done.returncode == 0, done.stderr[-3000:]

@@ -28,7 +28,6 @@ from helpers import (
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-import common
 import promptkd
 import sft
 
@@ -202,19 +201,11 @@ def test_prompts_alone_are_enough_to_learn_from(tiny, tmp_path):
     assert 0 < sum(losses[-4:]) < 0.6 * sum(losses[:4])
 
 
-def test_the_soft_prompt_counts_toward_the_teachers_positions(tiny, rows, tmp_path):
-    short = tiny(max_position_embeddings=16)
-    with pytest.raises(common.Mistake, match="need 19 positions, but the model has 16"):
-        run(
-            promptkd,
-            tmp_path / "run",
-            teacher=short,
-            student=short,
-            train=rows,
-            max_prompt_length=10,
-            max_new_tokens=5,
-            prompt_length=4,
-        )
+def test_the_soft_prompt_counts_toward_the_teachers_positions(tiny, tmp_path):
+    short, rows = tiny(max_position_embeddings=16), write_rows(tmp_path / "rows.jsonl", [{"prompt": "a " * 10}] * 16)
+    flags = {"max_prompt_length": None, "max_new_tokens": None, "prompt_length": 4, "batch_size": 16, "steps": 1}
+    out = run(promptkd, tmp_path / "run", teacher=short, student=short, train=rows, **flags)
+    assert 16 < metrics(out, "tokens")[0] <= 16 * 2 and metrics(out, "hit_limit")[0] > 0.5
 
 
 def test_the_loss_on_a_conversation_covers_its_replies_though_a_user_speaks_last(tiny, tmp_path):

@@ -1,3 +1,5 @@
+import csv
+import json
 import random
 from collections import Counter
 
@@ -46,7 +48,7 @@ def test_scores_that_are_not_numbers_earn_nothing():
 
 @pytest.mark.parametrize("labels", [[1, 0, 0], [0, 0, 1]])
 def test_ties_earn_nothing(labels):
-    scores = rank_ft.ranking_scores([{"query": "q", "label": label, "score": 0.5} for label in labels], 1)
+    scores = rank_ft.ranking_scores([[{"label": label, "score": 0.5} for label in labels]], 1)
     assert [scores[name] for name in ("pair_accuracy", "mrr", "map", "ndcg@10")] == pytest.approx(
         [0, 100 / 3, 100 / 3, 50]
     )
@@ -58,14 +60,17 @@ def test_a_long_input_loses_the_end_of_its_document(tiny):
     encode = rank_ft.CandidateEncoder(model, args)
     (example,) = encode({"query": "a b", "document": "c d e f g h", "label": "1"}, True, notes)
     assert model.tokenizer.decode(example.prompt) == "a b m c d e l </s>" and notes.total() == 1
-    with pytest.raises(common.Mistake, match="--max-prompt-length 8"):
+    with pytest.raises(common.Mistake, match="fill the 8 tokens"):
         encode({"query": "a a a a a a", "document": "c"}, False, notes)
 
 
 def test_pairs_stay_within_a_query_and_follow_the_grades():
     judged = [("a", 2), ("b", 1), ("a", 1), ("a", 0), ("b", 0), ("a", 0), ("c", 1), ("c", 1)]
     pairs = rank_ft.Pairs(
-        [common.Example([1], [1], row={"query": q, "label": y}, place=i) for i, (q, y) in enumerate(judged)]
+        [
+            common.Example([1], [1], row={"query": q, "document": str(i), "label": y}, place=i)
+            for i, (q, y) in enumerate(judged)
+        ]
     )
     drawn = {(x.place, y.place) for step in range(1, 40) for x, y in pairs.step_share(step, rank_ft.Args(model=""))}
     assert drawn == {(0, 2), (0, 3), (0, 5), (2, 3), (2, 5), (1, 4)}
@@ -161,3 +166,27 @@ def test_a_row_without_documents_is_counted(tiny, tmp_path, capsys):
     path = write_rows(tmp_path / "a.jsonl", [*ranking_rows(1), {"query": "b", "pos": [], "neg": []}])
     run(rank_ft, tmp_path / "run", model=tiny("t5"), test=path, steps=0, **FLAGS)
     assert "3 kept, 1 dropped for having no document" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"query": "a", "document_id": "x", "document": d, "label": 0} for d in "bc"], "row 2 repeats a document"),
+        ([{"query": "a", "document": "b", "label": label} for label in (1, 0)], "row 2 repeats a document"),
+        ([{"query": "a", "pos": ["b"], "neg": ["c", "b"]}], "line 1: a document stands in both"),
+    ],
+)
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_a_document_is_judged_once_for_its_query(tiny, tmp_path, rows, message, split):
+    with pytest.raises(common.Mistake, match=message):
+        run(rank_ft, tmp_path / "run", model=tiny("t5"), **FLAGS | {split: write_rows(tmp_path / "a.jsonl", rows)})
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_a_list_in_a_tables_cell_is_a_list(tiny, tmp_path, spell):
+    row = {"query": "a", "pos": ["b c"], "neg": ["d", "e f", "g", "d"]}
+    with open(tmp_path / "table.csv", "w") as file:
+        csv.writer(file).writerows([list(row), ["a", spell(row["pos"]), spell(row["neg"])]])
+    tests = [tmp_path / "table.csv", write_rows(tmp_path / "lines.jsonl", [row])]
+    scores = results(run(rank_ft, tmp_path / "run", model=tiny("t5"), test=tests, **FLAGS))
+    assert scores["table"] == scores["lines"] and scores["table"]["count"] == 4

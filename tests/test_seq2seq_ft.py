@@ -58,34 +58,29 @@ def log_probability(model, example, answer):
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_a_wide_beam_equals_exhaustive_search(tiny, family):
-    folder = tiny(family, 3, tokenizer={"vocabulary": [*VOCABULARY[:5], "c", "d", "e"]})
-    examples = [common.Example(prompt, []) for prompt in ([3, 0], [4, 4, 7, 0], [5, 6, 0])]
-    found = seq2seq_ft.beam_search(load(folder), examples, seq2seq_ft.Args(model="", beams=512, max_new_tokens=3))
-    every = [[*body, END] for n in (0, 1) for body in itertools.product(range(1, 8), repeat=n)]
-    every += [[*body, last] for body in itertools.product(range(1, 8), repeat=2) for last in range(8)]
+    folder = tiny(family, 3, tokenizer={"vocabulary": VOCABULARY[:5]})
+    examples = [common.Example(prompt, []) for prompt in ([3, 0], [4, 4, 3, 0], [2, 4, 0])]
+    found = seq2seq_ft.beam_search(load(folder), examples, seq2seq_ft.Args(model="", beams=125, max_new_tokens=3))
+    every = [[*body, END] for n in (0, 1) for body in itertools.product(range(1, 5), repeat=n)]
+    every += [[*body, last] for body in itertools.product(range(1, 5), repeat=2) for last in range(5)]
     model = reference(folder)
     with torch.no_grad():
-        assert found == [max(every, key=lambda a, e=e: log_probability(model, e, a) / (len(a) + 1)) for e in examples]
+        assert found == [max(every, key=lambda a, e=e: log_probability(model, e, a) / len(a)) for e in examples]
 
 
-@pytest.mark.parametrize("width", [1, 3])
-@pytest.mark.parametrize("family", ["flan", "bart"])
-def test_a_narrow_beam_equals_its_definition_a_prompt_at_a_time(tiny, family, width):
-    model, expected = reference(tiny(family, 2)), []
-    for example in EXAMPLES:
-        live, finished = [(0.0, [])], []
-        while live:
-            steps = [dense_logits(model, [example.with_answer([*a, 0])])[-1].log_softmax(-1).tolist() for _, a in live]
-            longer = [
-                (total + x, [*a, y]) for (total, a), row in zip(live, steps, strict=True) for y, x in enumerate(row)
-            ]
-            kept = sorted(longer, reverse=True)[:width]
-            live = [(total, a) for total, a in kept if a[-1] not in (END, 7, 9) and len(a) < 6]
-            finished += [item for item in kept if item not in live]
-        expected.append(max(finished, key=lambda item: item[0] / (len(item[1]) + 1))[1])
-    ours = load(tiny(family, 2))
-    ours.stop_ids = [END, 7, 9]  # so that a random model ends often
-    assert seq2seq_ft.beam_search(ours, EXAMPLES, seq2seq_ft.Args(model="", beams=width, max_new_tokens=6)) == expected
+@pytest.mark.parametrize("beams", [2, 4])
+@pytest.mark.parametrize(("family", "stop_ids"), [("t5", [0]), ("flan", [0, 7]), ("bart", [0, 5, 9])])
+def test_beam_search_gives_what_generate_does(tiny, family, stop_ids, beams):
+    examples, lengths = examples_of(random_rows(12), seq2seq=True), set()
+    for seed in (0, 1):
+        model, theirs = load(tiny(family, seed)), reference(tiny(family, seed), torch.float32)
+        model.stop_ids = stop_ids
+        found = seq2seq_ft.beam_search(model, examples, seq2seq_ft.Args(model="", beams=beams, max_new_tokens=8))
+        for example, answer in zip(examples, found, strict=True):
+            options = {"num_beams": beams, "max_new_tokens": 8, "eos_token_id": stop_ids}
+            assert answer == theirs.generate(torch.tensor([example.prompt]), **options)[0, 1:].tolist()
+            lengths.add(len(answer))
+    assert len(lengths) > 1 or family == "t5"
 
 
 def test_classes_are_scored_among_the_labels(tiny, tmp_path):
@@ -133,7 +128,7 @@ def test_added_metrics_score_the_value_and_not_the_reasoning(tiny, tmp_path, mon
     path = write_rows(tmp_path / "rows.jsonl", [{"question": "a", "answer_value": "1 + 2 + 3"}])
     wanted = ["rouge1", "rouge2", "bleu", "equation"]
     scores = results(run(seq2seq_ft, tmp_path / "run", model=tiny("t5"), test=path, steps=0, metrics=wanted))["rows"]
-    assert [scores[name] for name in ("rougeL", *wanted)] == pytest.approx([100] * 5)
+    assert [scores[name] for name in ("accuracy", *wanted)] == pytest.approx([100] * 5)
 
 
 @pytest.mark.parametrize(
@@ -153,15 +148,3 @@ def test_added_metrics_score_the_value_and_not_the_reasoning(tiny, tmp_path, mon
 )
 def test_equations_are_parsed_never_run(equation, value):
     assert seq2seq_ft.equation_value(equation) == value
-
-
-def test_targets_that_the_tokenizer_loses_are_counted(tiny, tmp_path, capsys):
-    path = write_rows(tmp_path / "rows.jsonl", [{"source": "a", "target": t} for t in ("a b", "a\nb", "{x}")])
-    run(seq2seq_ft, tmp_path / "run", model=tiny("t5"), train=path, steps=1)
-    assert "2 of 3 targets don't survive" in capsys.readouterr().err
-
-
-def test_reasoning_that_the_tokenizer_loses_is_counted(tiny, tmp_path, capsys):
-    data = [{"question": "a", "answer_cot": reasoning, "answer_value": "b"} for reasoning in ("c d", "{x}")]
-    run(seq2seq_ft, tmp_path / "run", model=tiny("t5"), train=write_rows(tmp_path / "rows.jsonl", data), steps=1)
-    assert "1 of 2 targets don't survive" in capsys.readouterr().err

@@ -91,7 +91,7 @@ def test_one_pair_is_learnt_with_its_end_and_at_its_full_length(tiny, tmp_path, 
 def test_plain_text_is_scored_by_its_loss(tiny, tmp_path):
     path = write_rows(tmp_path / "text.jsonl", [{"text": row["prompt"]} for row in random_rows(12)])
     out = run(sft, tmp_path / "run", model=tiny(), train=path, test=path, steps=2)
-    assert set(results(out)["text"]) == {"count", "loss"} and (out / "best").exists()
+    assert set(results(out)["text"]) == {"count", "loss", "trained_on"} and (out / "best").exists()
 
 
 def test_every_program_is_counted_though_one_exits(tiny, tmp_path, monkeypatch):

@@ -82,18 +82,18 @@ def test_earlier_replies_are_scored_in_the_teachers_own_template(tiny, given, tm
 
 
 def test_the_teacher_is_gone_before_the_student_loads_and_never_needed_again(given, tmp_path, monkeypatch):
-    load, loaded = stored_kd.load, []
+    load, loaded = common.Model.load, []
 
     def watch(model, *rest):
         assert all(weight() is None for weight in loaded)
         load(model, *rest)
         loaded.extend([] if model.trained else map(weakref.ref, model.weights.values()))
 
-    monkeypatch.setattr(stored_kd, "load", watch)
+    monkeypatch.setattr(common.Model, "load", watch)
     first = run(stored_kd, tmp_path / "first", **given)
     tokens = sum(len(row["completion"].split()) + 1 for row in random_rows(11))
     assert loaded and (given["store"] / "scores.bin").stat().st_size == 2 * tokens * (6 * 4 + 4)  # train and dev
-    given |= {"teacher": None, "save_every": 1, "dev": write_rows(tmp_path / "dev.jsonl", random_rows(11)[::-1])}
+    given |= {"teacher": None, "save_every": 1}
     interrupt(stored_kd, tmp_path / "second", 3, **given)
     assert_close(weights(run(stored_kd, tmp_path / "second", **given)), weights(first), rtol=0, atol=0)
 
@@ -124,7 +124,9 @@ def test_a_store_refuses_what_it_was_not_made_for(tiny, given, tmp_path):
     run(stored_kd, tmp_path / "run", only_store=True, **given)
     before, edited = snapshot(given["store"]), random_rows(11)
     edited[6]["completion"] += " a"
-    refuses("lacks 1 of the 11 train examples, such as that of row 7", train=write_rows(tmp_path / "e.jsonl", edited))
+    refuses(
+        "lacks 1 of the 11 training examples, such as that of row 7", train=write_rows(tmp_path / "e.jsonl", edited)
+    )
     refuses("lacks", max_new_tokens=2)
     refuses("--kd-temperature 1.0, not 2.0", kd_temperature=2)
     refuses("--store-top-k 4, not 5", store_top_k=5)
@@ -136,9 +138,9 @@ def test_a_store_refuses_what_it_was_not_made_for(tiny, given, tmp_path):
     refuses("holds other files", store=tiny())
     assert snapshot(given["store"]) == before
     (given["store"] / "scores.bin").write_bytes(b"cut")
-    refuses("doesn't have the size")
-    (given["store"] / "store.json").write_text(json.dumps({"format_version": 2}))
-    refuses("format version 2; upgrade")
+    refuses("is damaged")
+    (given["store"] / "store.json").write_text(json.dumps({"format_version": 3}))
+    refuses("format version 3; upgrade")
 
 
 def test_check_sizes_the_store_and_writes_nothing(given, tmp_path, capsys):
@@ -166,3 +168,39 @@ def test_two_ranks_write_and_train_as_one_does(given, tmp_path, parallel):
     assert np.array_equal(np.load(tmp_path / "both/index.npy"), np.load(given["store"] / "index.npy"))
     for name, split in (("loss", "train"), ("grad_norm", "train"), ("divergence", "dev")):
         assert metrics(tmp_path / "two", name, split) == pytest.approx(metrics(one, name, split), rel=1e-3)
+
+
+def zero_the_second_half(content):
+    return content[: len(content) // 2].ljust(len(content), b"\0")
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("scores.bin", zero_the_second_half),
+        ("scores.bin", lambda content: content[:3] + b"\x7f" + content[4:]),
+        ("checksums.bin", lambda _: b""),
+        ("index.npy", lambda _: b""),
+        ("store.json", lambda content: content.replace(b"the tokenizer", b"other")),
+        ("store.json", lambda content: content.replace(b"made_for", b"other")),
+    ],
+)
+def test_a_damaged_store_is_refused(given, tmp_path, name, damage):
+    run(stored_kd, tmp_path / "first", only_store=True, **given)
+    (given["store"] / name).write_bytes(damage((given["store"] / name).read_bytes()))
+    with pytest.raises(common.Mistake, match="is damaged|was made for"):
+        run(stored_kd, tmp_path / "run", **given)
+
+
+def test_damaged_rows_of_a_begun_store_are_written_again(given, tmp_path):
+    run(stored_kd, tmp_path / "first", only_store=True, **given)
+    before = snapshot(given["store"])
+    partial = (given["store"] / "scores.bin").rename(given["store"] / "scores.partial")
+    partial.write_bytes(zero_the_second_half(partial.read_bytes()))
+    run(stored_kd, tmp_path / "second", only_store=True, **given | {"eval_batch_size": 32})
+    assert (given["store"] / "scores.bin").stat().st_size == len(before[given["store"] / "scores.bin"])
+    losses = [
+        metrics(run(stored_kd, tmp_path / f"from-{store.name}", **given | {"store": store}), "loss")
+        for store in (given["store"], tmp_path / "fresh")
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)

@@ -184,7 +184,7 @@ class Plan:
         if self.args.batches_by_tokens:
             most = max(self.budget, lengths.max())
         else:
-            rows = (self.args.micro_batch_size or 1) * (1 + self.pairs)
+            rows = (self.args.micro_batch_size or 8) * (1 + self.pairs)
             most = rows * np.quantile(lengths, 1 - min(1, rows / self.rows) / 4)
         return min(most, self._tokens_of(self.rows))
 
@@ -292,7 +292,7 @@ def _advice(plan: Plan) -> str:
         return "It should fit as it is."
     smaller: list[dict[str, Any]] = [{"micro_batch_tokens": n} for n in (8192, 4096, 2048, 1024) if n < plan.tokens]
     if plan.pairs:
-        smaller = [{"micro_batch_size": n} for n in (4, 2, 1) if n < (plan.args.micro_batch_size or 1)]
+        smaller = [{"micro_batch_size": n} for n in (4, 2, 1) if n < (plan.args.micro_batch_size or 8)]
     fsdp, recompute = {"parallel": "fsdp"}, {"activation_checkpointing": True}
     ways: list[dict[str, Any]] = [{}, fsdp, recompute, fsdp | recompute, fsdp | recompute | {"cpu_offload": True}]
     for way in ways:

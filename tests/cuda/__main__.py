@@ -1,6 +1,6 @@
 """The tests of the CUDA paths: on a GPU as far as there is one, and otherwise on the simulated device.
 
-    python tests/cuda [--quick] [PYTEST'S ARGUMENTS]
+    python tests/cuda [--quick | --slow] [PYTEST'S ARGUMENTS]
 
 They are named cuda_*.py, so that a plain `pytest` doesn't take them into its own process.
 """
@@ -33,8 +33,8 @@ def run_pytest(where, marks, *options):
 
 
 def main(words):
-    wanted = "not slow" if "--quick" in words else "slow or not slow"
-    options = [word for word in words if word != "--quick"]
+    wanted = "not slow" if "--quick" in words else "slow" if "--slow" in words else "slow or not slow"
+    options = [word for word in words if word not in ("--quick", "--slow")]
     gpus = count_gpus()
     status = 0
     if gpus:

@@ -3,7 +3,9 @@ from collections import Counter
 import pytest
 import torch
 
-from _common.models import attention, cache, graphs
+from _common.decoding import cuda_graphs as graphs
+from _common.decoding import kv_cache as cache
+from _common.model import packed_attention as attention
 
 
 @pytest.hookimpl(wrapper=True)

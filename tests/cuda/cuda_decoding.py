@@ -13,9 +13,9 @@ from helpers import ROOT, dense_logits, examples_of, load, random_rows, referenc
 import common
 import promptkd
 import seq2seq_ft
-from _common.models import decoder_supply
-from _common.decoding.kv_cache import Cache
+from _common.decoding import scheduler
 from _common.decoding.cuda_graphs import GraphDecoder, Graphs
+from _common.decoding.kv_cache import Cache
 from _common.model.memory import cache_bytes_per_token
 
 slow = pytest.mark.slow
@@ -80,7 +80,7 @@ def test_graphs_sample_what_the_cpu_does(tiny, family, values, calls, capsys):
 def test_flash_over_the_cache_gives_the_models_own_logits(tiny, family, options):
     folder, examples = tiny(family, **options), answered(10, steps=7)
     model = load(folder, dtype="fp16")
-    assert model._supply.way == FASTEST_WAY
+    assert model._scheduler.way == FASTEST_WAY
     forced(model, examples[::-1], steps=7)  # What this leaves in the cache must not show.
     expected = dense_logits(reference(folder, torch.float32), examples[:9])  # Experts don't run in float64.
     assert error(forced(model, examples[:9], steps=7).flatten(0, 1), expected) < 0.01
@@ -91,7 +91,7 @@ def test_a_masked_cache_is_recorded_anew_as_it_fills(tiny):
     examples = [replace(example, prompt=example.prompt + [5] * 246) for example in answered(2, steps=12)]
     model = load(tiny("llama"), max_prompt_length=260)
     found = forced(model, examples, steps=12)
-    assert len(model._supply._graphs._steps) == 2
+    assert len(model._scheduler._graphs._steps) == 2
     assert error(found.flatten(0, 1), dense_logits(reference(tiny("llama")), examples)) < 1e-4
 
 
@@ -158,10 +158,10 @@ def test_a_released_script_samples_the_same_tokens_through_graphs(tiny, calls):
 def test_waves_give_each_row_the_same_answer(tiny, monkeypatch):
     expected, model = cpu_answers(tiny("llama")), load(tiny("llama"))
     room = 5 * (8 + 20) * cache_bytes_per_token(model.config, model.dtype)
-    monkeypatch.setattr(decoder_supply, "_room_for_cache", lambda: room)
+    monkeypatch.setattr(scheduler, "_room_for_cache", lambda: room)
     assert sample(model) == expected
-    assert model._supply._graphs.cache.rows == 4
-    assert model._supply._graphs.cache.nbytes <= room
+    assert model._scheduler._graphs.cache.rows == 4
+    assert model._scheduler._graphs.cache.nbytes <= room
 
 
 @slow
@@ -183,7 +183,7 @@ def test_with_no_room_beside_training_nothing_is_kept_and_each_capture_gets_room
     calls.clear()
     for _ in range(2):
         found = forced(model, examples, steps=4)
-        assert model._supply._graphs is None and model._supply._copy.nbytes == 0
+        assert model._scheduler._graphs is None and model._scheduler._copy.nbytes == 0
     assert calls["empty_cache"] == calls["capture_begin"] == 2
     assert error(found.flatten(0, 1), dense_logits(reference(tiny("llama")), examples)) < 0.01
 
@@ -209,7 +209,7 @@ def test_a_large_cache_is_kept_where_it_fits_beside_training(tiny, monkeypatch, 
     """In tenths of the GPU, of which the cache takes two. Once it is kept, the peak includes it."""
     model = load(tiny("llama"), dtype="fp16")
     sample(model, max_new_tokens=4)
-    supply = model._supply
+    supply = model._scheduler
     tenth = supply._held() // 2
     supply._graphs, supply._peak_of_rest, supply.has_trained = None, 0, True
     supply._copy.empty()
@@ -239,10 +239,10 @@ def test_a_step_that_waits_only_with_many_rows_is_run_without_a_graph(tiny, monk
 def test_one_models_graphs_outlive_anothers(tiny):
     first, second, examples = load(tiny(), dtype="fp16"), load(tiny(), dtype="fp16"), answered(3, steps=4)
     torch._C._cuda_clearCublasWorkspaces()
-    first._supply._graphs = second._supply._graphs = None
+    first._scheduler._graphs = second._scheduler._graphs = None
     expected = forced(first, examples, steps=4)
     forced(second, examples, steps=4)
-    first._supply._graphs = None
+    first._scheduler._graphs = None
     torch.cuda.empty_cache()
     torch.testing.assert_close(forced(second, examples, steps=4), expected)
 
@@ -251,7 +251,7 @@ def test_one_models_graphs_outlive_anothers(tiny):
 def test_an_old_graph_is_not_collected_during_a_capture(tiny, monkeypatch):
     model, examples = load(tiny(), dtype="fp16"), answered(3, steps=4)
     forced(model, examples, steps=4)
-    old, step = [model._supply._graphs], Cache.step
+    old, step = [model._scheduler._graphs], Cache.step
     assert isinstance(old[0], Graphs)
 
     def littering_step(*args, **kwargs):

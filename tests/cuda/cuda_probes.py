@@ -9,9 +9,12 @@ from devices import EVERY_PATH, FASTEST_WAY
 from helpers import examples_of, load, random_rows
 
 import common
-from _common.models import attention, cache, fast_paths, graphs
+from _common.decoding import cuda_graphs as graphs
+from _common.decoding import kv_cache as cache
 from _common.decoding.decoders import OwnCacheDecoder, SlotDecoder
-from _common.model.probes import Decoding
+from _common.decoding.scheduler import Decoding
+from _common.model import packed_attention as attention
+from _common.model import probes
 from _common.model.forward import Paths
 
 slow = pytest.mark.slow
@@ -24,7 +27,7 @@ slow = pytest.mark.slow
 def test_a_model_takes_every_fast_path(tiny, family, dtype, capsys):
     model = load(tiny(family), dtype=dtype)
     assert "runs without" not in capsys.readouterr().out
-    assert (model._net.paths, model._supply.way) == (EVERY_PATH, FASTEST_WAY)
+    assert (model._net.paths, model._scheduler.way) == (EVERY_PATH, FASTEST_WAY)
     assert all(weight.is_cuda for weight in model.weights.values())
     assert model.dtype == (torch.float16 if dtype == "fp16" else torch.bfloat16)
 
@@ -32,14 +35,14 @@ def test_a_model_takes_every_fast_path(tiny, family, dtype, capsys):
 def test_an_encoder_decoder_takes_the_paths_that_it_has(tiny, capsys):
     model = load(tiny("t5"), dtype="bf16")
     assert "runs without" not in capsys.readouterr().out
-    assert (model._net.paths, model._supply.way) == (Paths(head=True), Decoding(OwnCacheDecoder))
+    assert (model._net.paths, model._scheduler.way) == (Paths(head=True), Decoding(OwnCacheDecoder))
 
 
 def test_a_soft_cap_is_named_as_the_reason_for_doing_without_flash(tiny, capsys):
     model = load(tiny("gemma2"), dtype="bf16")
     assert f"runs without flash attention ({attention.FLASH_LIMITS})" in capsys.readouterr().out
     assert not model._net.paths.flash
-    assert model._supply.way == Decoding(graphs.GraphDecoder)
+    assert model._scheduler.way == Decoding(graphs.GraphDecoder)
 
 
 def test_cudnn_is_kept_out_of_attention(tiny):
@@ -73,7 +76,7 @@ def test_a_step_that_waits_is_never_captured(tiny, calls, capsys):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
     model = load(tiny("llama", rope_parameters=rope), dtype="bf16")
     assert "runs without a CUDA graph (RuntimeError: called a synchronizing" in capsys.readouterr().out
-    assert model._supply.way == Decoding(SlotDecoder, flash=True)
+    assert model._scheduler.way == Decoding(SlotDecoder, flash=True)
     assert calls["capture_begin"] == 0
     assert torch.cuda.get_sync_debug_mode() == 0
 
@@ -82,7 +85,7 @@ def test_a_step_that_waits_is_never_captured(tiny, calls, capsys):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (fast_paths.Head, "adjust"),
+        (probes.Head, "adjust"),
         (attention.PackedRows, "attend"),
         (attention, "flash"),
         (cache.Cache, "keep"),
@@ -169,5 +172,5 @@ def test_a_planted_fault_is_caught_and_named(tiny, plant, path, reason, monkeypa
     model = load(tiny("llama"), dtype="bf16")
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "runs without" in line]
     assert f"runs without {path} (" in line and reason in line
-    assert (model._net.paths, model._supply.way) != (EVERY_PATH, FASTEST_WAY)
+    assert (model._net.paths, model._scheduler.way) != (EVERY_PATH, FASTEST_WAY)
     assert calls["capture_end failed"] == 0

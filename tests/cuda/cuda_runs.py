@@ -12,7 +12,7 @@ from helpers import ROOT, metrics, random_rows, ranking_rows, run, weights, writ
 import common
 import promptkd
 from _common.decoding.decoders import OwnCacheDecoder
-from _common.model.probes import Decoding
+from _common.decoding.scheduler import Decoding
 from _common.model.forward import Paths
 
 slow = pytest.mark.slow

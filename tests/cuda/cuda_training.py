@@ -7,7 +7,7 @@ from devices import error
 from helpers import dense_logits, examples_of, labels_of, load, random_rows, reference
 
 import common
-from _common.models import head
+from _common.model import chunked_logits as head
 from _common.model.packed_attention import PackedRows
 
 EXAMPLES = examples_of(random_rows(6))

@@ -6,8 +6,8 @@ from unittest import mock
 
 import torch
 
-from _common.model.probes import Decoding
 from _common.decoding.cuda_graphs import GraphDecoder
+from _common.decoding.scheduler import Decoding
 from _common.model.forward import Paths
 
 SIMULATED = "simulated_cuda.on_import" in sys.modules

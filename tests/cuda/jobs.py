@@ -18,7 +18,7 @@ from devices import SIMULATED, on_cpu
 from helpers import SMALL, argv, run
 
 import common
-from _common.models import fast_paths
+from _common.model import probes
 
 # A process that has seen a real GPU can't be forked.
 _CONTEXT = multiprocessing.get_context("forkserver" if SIMULATED else "spawn")
@@ -41,11 +41,11 @@ def _row_key(model, example, key):
 def _watch(script):
     """The report, which fills as the script runs."""
     report = {"models": [], "answers": {}, "probed_on": []}
-    adopt, sample, gradient = common.Model._adopt, getattr(script, "sample", None), fast_paths._gradient
+    adopt, sample, gradient = common.Model.use, getattr(script, "sample", None), probes._gradient
 
     def noting_adopt(model, *args):
         adopt(model, *args)
-        report["models"].append((model._net, model._supply))
+        report["models"].append((model._net, model._scheduler))
 
     def noting_sample(model, examples, key, *rest):
         answers = sample(model, examples, key, *rest)
@@ -57,7 +57,7 @@ def _watch(script):
         report["probed_on"].append([found.device.type, net.paths.flash])
         return found
 
-    common.Model._adopt, script.sample, fast_paths._gradient = noting_adopt, noting_sample, noting_gradient
+    common.Model.use, script.sample, probes._gradient = noting_adopt, noting_sample, noting_gradient
     return report
 
 
@@ -159,7 +159,7 @@ def hang_rank_1_before_step_2():
 def slow_down_rank_0():
     """Once each in tokenising, in reading the model and in saving it, for longer than a collective may take."""
     from _common.data import splits
-    from _common.models import weights
+    from _common.model import load as weights
 
     def dawdle(owner, name):
         pauses = [float(os.environ["PLAINKD_TIMEOUT_SECONDS"]) + 1]

@@ -2,16 +2,13 @@
 
 import json
 import random
-import shutil
 
-import pins
 import pytest
 import toy
 from helpers import read_lines, results
-from processes import assert_identical, snapshot
+from processes import assert_identical
 
-from _common.run.best import Best
-from _common.run.log import Log
+import common
 
 
 def best_step(out):
@@ -59,12 +56,9 @@ def test_a_best_damaged_after_the_last_step_leaves_the_final_model_and_its_score
     assert results(out)["dev"] == results(out)["held"]
 
 
-def test_format_1s_best_is_kept_if_whole_and_set_aside_if_cut_short(tmp_path):
-    out = shutil.copytree(next(pins.STORED.glob("*/best")).parent, tmp_path / "run")
-    before = snapshot(out / "best")
-    Best(out, Log(out)).rewind(2)
-    assert snapshot(out / "best") == before
-    path = next(out.glob("best/**/*.safetensors"))
-    path.write_bytes(before[path][:-10])
-    Best(out, Log(out)).rewind(2)
-    assert not (out / "best").exists()
+def test_a_tie_goes_to_the_lower_dev_loss(tmp_path):
+    with common.Run("toy", toy.Args(out=str(tmp_path), steps=3)) as run:
+        run.begin(toy.DATA)
+        for step, loss in enumerate([2.0, 1.0, 1.5], 1):
+            run.report_dev(step, {"accuracy": 0.0, "loss": loss}, [(0, {"prediction": f"step {step}"}, {})], None, str)
+    assert best_step(tmp_path) == 2

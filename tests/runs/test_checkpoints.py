@@ -52,8 +52,8 @@ def test_a_damaged_one_falls_back_to_the_one_before(tmp_path, capsys, name, dama
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     path = toy.train(tmp_path, kill_in=2) / "checkpoints/step-1/step.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    with pytest.raises(common.Mistake, match="format version 3"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
+    with pytest.raises(common.Mistake, match="format version 4"):
         toy.train(tmp_path)
     assert saved(tmp_path) == ["step-1"]
 
@@ -84,3 +84,11 @@ def test_state_that_would_come_back_changed_is_refused_at_the_first_step(tmp_pat
             for step in run.steps(1, {}, [], torch.amp.GradScaler("cpu", enabled=False)):
                 run.checkpoint(step)
     assert step == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"), [({}, []), ({"save_minutes": 0}, ["step-2"]), ({"save_minutes": 0, "save_every": 0}, [])]
+)
+def test_checkpoints_go_by_the_clock_too(tmp_path, flags, expected):
+    toy.train(tmp_path, kill_in=3, **{"save_every": 100, "keep": 1} | flags)
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == expected

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import toy
 
+import common
+
 TEXT = Path(toy.__file__).read_text()
 EDITED = TEXT.replace("weight - 3", "weight - 4")
 
@@ -37,11 +39,21 @@ def test_changed_code_is_said_and_recorded_and_the_run_goes_on(tmp_path, capsys)
     assert recorded(tmp_path / "run") == [TEXT, EDITED]
 
 
-def test_a_finished_run_says_that_other_code_trained_it(tmp_path, capsys):
+def test_a_finished_run_of_other_code_is_refused(tmp_path):
     fork(tmp_path, TEXT)
     with pytest.raises(SystemExit, match="0"):
+        fork(tmp_path, TEXT)
+    with pytest.raises(common.Mistake, match="finished run of other code than this mine.py"):
         fork(tmp_path, EDITED)
-    assert "the code has changed" in capsys.readouterr().err and recorded(tmp_path / "run") == [TEXT]
+    assert recorded(tmp_path / "run") == [TEXT]
+
+
+def test_a_fork_gets_a_default_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    toy.main(toy.Args(steps=1))
+    Path("mine.py").write_text(EDITED)
+    runpy.run_path("mine.py")["main"](toy.Args(steps=1))
+    assert sorted(folder.name.partition("-")[0] for folder in Path("runs").iterdir()) == ["mine", "toy"]
 
 
 @pytest.mark.parametrize(("kill_in", "trainer"), [(1, EDITED), ("test", TEXT)], ids=["before", "after"])

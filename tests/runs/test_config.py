@@ -34,6 +34,12 @@ def test_swapped_weights_are_refused(tmp_path, capsys, name, role):
     assert "after step 2" in capsys.readouterr().out
 
 
+def test_a_finished_run_with_other_weights_is_refused(tmp_path):
+    toy.train(tmp_path, sources=[toy.Source()])
+    with pytest.raises(common.Mistake, match="the weights of student"):
+        toy.train(tmp_path, sources=[toy.Source(content="second")])
+
+
 def test_a_run_that_recorded_no_weights_records_them_when_it_resumes(tmp_path):
     toy.train(tmp_path, kill_in=2)
     toy.train(tmp_path, sources=[toy.Source()], kill_in=3)
@@ -48,8 +54,8 @@ def test_a_resumed_run_keeps_the_day_that_it_began(tmp_path):
     path.write_text(json.dumps(config | {"date": "2020-02-02"}))
     args = toy.Args(out=str(tmp_path), **toy.FLAGS)
     with common.Run("toy", args):
-        assert (args.template_date, args.row_format) == ("2020-02-02", 2)
-    assert (args.template_date, args.row_format) == ("", None)
+        assert args.template_date == "2020-02-02"
+    assert args.template_date == ""
 
 
 def test_the_default_folder_follows_the_flags_that_matter():
@@ -57,11 +63,11 @@ def test_the_default_folder_follows_the_flags_that_matter():
         return common.Run("sft", sft.Args(model="m", **flags)).out
 
     assert folder() == folder(micro_batch_size=1, parallel="fsdp", check=True)
-    assert len({folder(), folder(lr=0.5), folder(train=("a",))}) == 3 and str(folder()).startswith("runs/sft-")
+    assert len({folder(), folder(lr=0.5), folder(train=("a",))}) == 3
 
 
 def test_a_newer_format_is_refused(tmp_path):
     config = toy.train(tmp_path) / "config.json"
-    config.write_text(config.read_text().replace('"format_version": 2', '"format_version": 3'))
-    with pytest.raises(common.Mistake, match="format version 3"):
+    config.write_text(config.read_text().replace('"format_version": 3', '"format_version": 4'))
+    with pytest.raises(common.Mistake, match="format version 4"):
         toy.train(tmp_path)

@@ -1,5 +1,6 @@
 """A folder is claimed only if it is ours and free, and whatever is in it is whole or absent."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -64,3 +65,11 @@ def test_a_run_resumes_from_what_is_on_the_disk_before_any_rename_or_removal(tmp
         for name in ("predictions/dev.jsonl", "samples.jsonl"):
             assert (out / name).read_text() == (whole / name).read_text()
         assert not list(out.rglob("*.damaged-*"))
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert (toy.train(tmp_path) / "results.json").exists()

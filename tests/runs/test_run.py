@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -108,3 +109,20 @@ def test_another_score_that_is_not_finite_is_null_and_named(tmp_path, capsys):
     assert "no finite value for pearson on held" in said and "Done" not in said
     assert results(tmp_path) == {"held": {"pearson": None}}
     assert json.loads((tmp_path / "predictions/held.jsonl").read_text()) == {"pearson": None}
+
+
+def test_a_baseline_may_have_any_name(tmp_path, capsys):
+    with common.Run("toy", toy.Args(out=str(tmp_path), steps=1)) as run:
+        run.begin(toy.DATA)
+        run.report_baseline("oracle", {"loss": 0.5}, [(0, {"prediction": "yes"}, {})])
+        for step in run.steps(1, {}, [], SCALER):
+            run.report_dev(step, {"loss": 1.0}, [], None, str)
+        run.finish()
+    assert re.search(r"dev +trained +oracle\nloss +1 +0.5", capsys.readouterr().out)
+    assert json.loads((tmp_path / "predictions/baselines/oracle.jsonl").read_text()) == {"prediction": "yes"}
+
+
+def test_escape_codes_do_not_reach_the_terminal(capsys):
+    common.say("a\x1b[2J.jsonl\nb")
+    common.warn("\x9b\r")
+    assert tuple(capsys.readouterr()) == ("a\\x1b[2J.jsonl\nb\n", "warning: \\x9b\\r\n")

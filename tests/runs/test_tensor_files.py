@@ -12,7 +12,7 @@ import toy
 
 import common
 from _common.disk import checksum
-from _common.run.checkpoints import load_tensors, save_tensors
+from _common.run.checkpoints import _load_tensors, _Reader, save_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing checkpoint")
 
@@ -42,14 +42,13 @@ def as_an_entry(folder, payload):
 
 
 @pytest.mark.parametrize("plant", [in_the_index, in_a_tensors_place, as_an_entry])
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_pickle_is_refused_though_its_checksums_match(tmp_path, plant, version):
+def test_a_pickle_is_refused_though_its_checksums_match(tmp_path, plant):
     out = toy.train(tmp_path / "run", kill_in=2)
     folder = out / "checkpoints/step-1"
     plant(folder, MakesFolder(str(tmp_path / "ran")))
     record = json.loads((folder / "step.json").read_text())
     record["checksums"] = {name: checksum(folder / name) for name in record["checksums"]}
-    (folder / "step.json").write_text(json.dumps(record | {"format_version": version}))
+    (folder / "step.json").write_text(json.dumps(record))
     with pytest.raises(common.Mistake, match="can't resume from .*(was not run|no tensor called weight)"):
         toy.train(out)
     assert not (tmp_path / "ran").exists()
@@ -61,6 +60,6 @@ def test_tensors_of_every_kind_come_back_and_torch_reads_them_too(tmp_path):
     tensors |= {"scalar": torch.tensor(2.5), "empty": torch.ones(0, 3)}
     save_tensors(tensors, tmp_path)
     ours, torchs = ({name: torch.zeros_like(tensor) for name, tensor in tensors.items()} for _ in range(2))
-    load_tensors(lambda _: ours, tmp_path)
+    _load_tensors(ours, _Reader(tmp_path))
     dcp.load(torchs, checkpoint_id=tmp_path)
     torch.testing.assert_close([ours, torchs], [tensors, tensors], rtol=0, atol=0)

@@ -2,11 +2,12 @@
 
 import importlib.util
 import json
+import re
 import signal
 
 import pytest
 import toy
-from helpers import metrics, run
+from helpers import metrics, run, write_rows
 from processes import finish, signal_in_step, spawn
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -20,6 +21,7 @@ def flags(tiny, rows):
     return {"model": tiny(), "train": rows, "dev": rows, "test": rows, "steps": 4, "eval_every": 2, "save_every": 2}
 
 
+@pytest.mark.slow
 def test_tensorboard_has_every_step_once_after_a_kill(flags, tmp_path):
     out, flags = tmp_path / "run", flags | {"report_to": "tensorboard"}
     assert spawn("sft", out, 2, (signal_in_step, 4, signal.SIGKILL), **flags).statuses[0] == -signal.SIGKILL
@@ -68,10 +70,19 @@ def test_wandb_goes_on_under_one_id_after_a_signal(flags, tmp_path):
 
 
 @pytest.mark.slow
-def test_wandb_gets_the_samples_as_a_table(tmp_path):
-    finish("toy", tmp_path / "run", report_to="wandb", **toy.FLAGS)
-    (table,) = tmp_path.glob("run/wandb/offline-run-*/files/media/table/*.json")
-    assert json.loads(table.read_text()) == {"columns": ["prompt", "answer"], "data": [["prompt 1", "answer 1"]]}
+def test_wandb_gets_no_text_of_the_rows_or_the_flags(tiny, tmp_path):
+    rows = [{"prompt": f"secretprompt {n}", "completion": "secretanswer", "category": "secretgroup"} for n in range(12)]
+    flags = {"student": tiny(spell={}), "teacher_system": "secretsystem", "template": "secretformat {prompt}"}
+    flags |= {"train": write_rows(tmp_path / "secretfile.jsonl", rows), "steps": 2, "max_prompt_length": 60}
+    ended = finish("examples.forks.context_kd", tmp_path / "run", report_to="wandb", **flags)
+    assert "secretprompt" in ended.out
+    # All but its debug logs, which stay on the machine, is what `wandb sync` would send.
+    sent = [
+        path for path in tmp_path.glob("run/wandb/offline-run-*/**/*") if path.is_file() and "logs" not in path.parts
+    ]
+    content = b"".join(path.read_bytes() for path in sent)
+    assert b"train/loss" in content and b"batch_size" in content
+    assert not re.findall(rb".{0,30}secret.{0,30}", content)
 
 
 def test_a_missing_tracker_is_named_before_anything_is_made(flags, tmp_path, monkeypatch):

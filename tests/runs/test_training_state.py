@@ -55,11 +55,12 @@ def loop(out, tensors, trained, used):
             run.checkpoint(step)
 
 
-def test_weights_without_a_gradient_or_a_name_are_named_once(tmp_path, capsys):
+def test_weights_without_a_name_are_refused_and_those_without_a_gradient_named_once(tmp_path, capsys):
     used, gate, forgotten = (torch.nn.Parameter(torch.ones(size)) for size in (1, 2, 7))
-    loop(tmp_path, {"used": used, "gate": gate, "average": torch.ones(1)}, [used, gate, forgotten], used)
-    unnamed, untrained = capsys.readouterr().err.splitlines()
-    assert "weights of shape [7] that run.steps wasn't given" in unnamed
+    with pytest.raises(common.Mistake, match=r"weights of shape \[7\] that a checkpoint would lose"):
+        loop(tmp_path, {"used": used}, [used, forgotten], used)
+    loop(tmp_path, {"used": used, "gate": gate, "average": torch.ones(1)}, [used, gate], used)
+    (untrained,) = capsys.readouterr().err.splitlines()
     assert "no gradient reached gate in the first step" in untrained
 
 
