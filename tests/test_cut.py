@@ -1,6 +1,8 @@
 """examples/cut.py, against the teacher with its dropped layers passed over."""
 
+import json
 import math
+import shutil
 import sys
 from fractions import Fraction
 from pathlib import Path
@@ -8,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as tf
-from helpers import ROOT, argv, execute, metrics, reference, run, word_tokenizer
+from helpers import ROOT, argv, disturbed, execute, metrics, reference, run, word_tokenizer
+from safetensors.torch import load_file
 
 import kd
 from examples import cut
@@ -118,6 +121,38 @@ def test_keeping_every_layer_changes_nothing_not_even_the_type(tmp_path):
     cut_into(tmp_path / "student", teacher, layers=6)
     for name in ("model.safetensors", "config.json", "generation_config.json", "tokenizer.json"):
         assert (tmp_path / "student" / name).read_bytes() == (teacher / name).read_bytes(), name
+    assert len({path.stat().st_mode for path in (tmp_path / "student").iterdir()}) == 1
+
+
+def test_the_config_changes_only_where_the_cut_does(tmp_path):
+    path = save(tmp_path / "teacher", "llama") / "config.json"
+    config = json.loads(path.read_text()) | {"rope_theta": 1e5}
+    del config["rope_parameters"]  # as transformers 4 wrote it
+    path.write_text(json.dumps(config))
+    cut_into(tmp_path / "student", path.parent, layers=3)
+    assert json.loads((tmp_path / "student/config.json").read_text()) == config | {"num_hidden_layers": 3}
+
+
+def test_a_vision_tower_and_its_processor_are_kept(small, tmp_path):
+    teacher = shutil.copytree(small("qwen3_5"), tmp_path / "teacher")
+    word_tokenizer().save_pretrained(teacher)
+    (teacher / "preprocessor_config.json").write_text("{}")
+    student = cut_into(tmp_path / "student", teacher, layers=2)
+    assert type(student) is tf.Qwen3_5ForConditionalGeneration and len(student.model.language_model.layers) == 2
+    before, after = (
+        {key: tensor for key, tensor in load_file(folder / "model.safetensors").items() if "visual" in key}
+        for folder in (teacher, tmp_path / "student")
+    )
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
+    assert before and (tmp_path / "student/preprocessor_config.json").exists()
+
+
+def test_a_lora_is_merged_and_a_prompt_is_refused(tiny, tmp_path, capsys):
+    for mode in ("lora", "prompt"):
+        disturbed(tiny("llama"), tune=mode).save(tmp_path / mode)
+    student = cut_into(tmp_path / "student", tmp_path / "lora/adapter", layers=2)
+    torch.testing.assert_close(student.state_dict(), reference(tmp_path / "lora", torch.float32).state_dict())
+    assert "holds a tuning" in refusal(capsys, tmp_path / "other", tmp_path / "prompt", layers=1)
 
 
 def test_a_kind_of_layer_that_disappears_is_pointed_out(tmp_path, capsys):
@@ -144,10 +179,9 @@ def test_mistakes_write_nothing(tiny, tmp_path, capsys):
     assert "has no encoder" in refusal(capsys, out, tiny(), layers=1, encoder_layers=1)
     assert "nowhere" in refusal(capsys, out, tmp_path / "nowhere", layers=1)
     out.mkdir()
-    (out / "tuning.json").write_text("mine")
-    assert "holds a tuning" in refusal(capsys, tmp_path / "other", out, layers=1)
+    (out / "notes.txt").write_text("mine")
     assert "already holds files" in refusal(capsys, out, tiny(), layers=1)
-    assert (out / "tuning.json").read_text() == "mine"
+    assert (out / "notes.txt").read_text() == "mine"
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def first_keys_and_values(plain):
 @torch.no_grad()
 def test_the_parts_of_a_fused_attention_matrix_are_the_models_own(small, model_type, changes):
     plain = reference(small(model_type, **changes))
-    found = {place: Projections(plain, False).find(place)[0] for place in "qkv"}
+    found = {place: Projections(plain).find(place)[0] for place in "qkv"}
     matrix = matrix_of(found["q"].layer)
     assert torch.cat([part.outputs for part in found.values()]).sort().values.tolist() == list(range(len(matrix)))
     for place, part in found.items():
@@ -44,7 +44,7 @@ def test_the_parts_of_a_fused_attention_matrix_are_the_models_own(small, model_t
 def test_latent_attention_has_a_key_and_a_value_for_each_head(small):
     plain = reference(small("deepseek_v3"), torch.float32)
     by_head = torch.arange(4 * (8 + 16)).view(4, -1)
-    query, key, value = (Projections(plain, False).find(place)[0] for place in "qkv")
+    query, key, value = (Projections(plain).find(place)[0] for place in "qkv")
     assert query.name.endswith("q_b_proj") and value.name.endswith("kv_b_proj")
     assert_close(key.outputs, by_head[:, :8].flatten())
     assert_close(value.outputs, by_head[:, 8:].flatten())
@@ -54,7 +54,7 @@ def test_latent_attention_has_a_key_and_a_value_for_each_head(small):
 @torch.no_grad()
 def test_a_feed_forward_block_is_linear_in_what_we_call_up(small, model_type):
     plain = reference(small(model_type), torch.float32)
-    up = Projections(plain, False).find("up", experts=True)[0]
+    up = Projections(plain).find("up", experts=True)[0]
     block = plain.get_submodule(up.name.rpartition(".")[0])
     x = torch.randn(1, 5, 64)
     before = block(x)
@@ -81,16 +81,6 @@ def test_gpt_oss_takes_its_gates_from_the_even_columns(small, tmp_path):
 def test_what_is_skipped_is_said(small, capsys, model_type, targets, warning):
     load(small(model_type), tune="lora", tune_targets=targets)
     assert capsys.readouterr().err.partition("--tune lora ")[2].strip() == warning
-
-
-@pytest.mark.parametrize(
-    ("model_type", "targets", "counts"), [("gemma3", ("q",), (4, 8)), ("qwen2_moe", ("down",), (8, 4))]
-)
-def test_a_run_of_format_1_has_updates_where_it_had_them(small, model_type, targets, counts):
-    """They were in a vision tower too, and not in routed experts. A checkpoint knows them by their number."""
-    models = [load(small(model_type), tune="lora", tune_targets=targets, row_format=version) for version in (2, 1)]
-    assert tuple(len(model._net.tuning) for model in models) == counts
-    assert list(models[1].weights)[-1] == f"tuning.{counts[1] - 1}.b"
 
 
 @pytest.mark.parametrize(

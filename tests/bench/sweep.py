@@ -153,7 +153,7 @@ def check_lora(root, plain):
     places = {"q", "v"}
     for place in get_args(Place):
         with contextlib.suppress(common.Mistake):
-            Projections(plain, format_1=False).find(place, experts=True)
+            Projections(plain).find(place, experts=True)
             places.add(place)
     model = load(root / "base", plain, tune="lora", tune_size=2, tune_targets=tuple(sorted(places)))
     for weight in model.weights.values():

@@ -22,8 +22,15 @@ def gradients(model):
     return {name: weight.grad for name, weight in model.weights.items()}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("mode", MODES)
+def modes_on_families():
+    """Every pair. The quick tests take one decoder and one encoder-decoder for each mode, in turn."""
+    for turn, mode in enumerate(MODES):
+        quick = (FAMILIES[turn % 4], FAMILIES[4 + turn % 2])
+        for family in FAMILIES:
+            yield pytest.param(mode, family, marks=() if family in quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("mode", "family"), list(modes_on_families()))
 def test_a_mode_changes_the_model_decodes_checkpoints_and_reloads(tiny, tmp_path, mode, family):
     model, base = disturbed(tiny(family), tune=mode), dense_logits(reference(tiny(family)), EXAMPLES).float()
     logits = our_logits(model, EXAMPLES)
@@ -147,11 +154,6 @@ def test_a_trained_prompt_goes_on_training_or_stays_frozen(tiny, rows, tmp_path)
         assert torch.equal(whole[name], weight) == is_prompt
     with pytest.raises(common.Mistake, match="tuned with --tune prompt"):
         run(sft, tmp_path / "c", model=first / "final", tune="lora", **given)
-
-
-def test_a_run_of_format_1_still_takes_an_alpha_of_0_for_the_rank(tiny):
-    expected = our_logits(disturbed(tiny(), tune="lora"), EXAMPLES)
-    assert_close(our_logits(disturbed(tiny(), tune="lora", tune_alpha=0.0, row_format=1), EXAMPLES), expected)
 
 
 def test_a_size_past_all_reason_is_refused_as_a_flag():
