@@ -138,7 +138,7 @@ def _renumbered(weights: dict[str, Tensor], stack: str, kept: list[int]) -> dict
 
 
 def _build(teacher: Any, config: Any, cuts: list[Cut]) -> Any:
-    """A new model. Deleting layers in place would leave each its old number, by which it finds its cache."""
+    """A new model. Deleting layers in place would leave each its old number, its index in the KV cache."""
     weights = teacher.state_dict()
     for cut in cuts:
         name, _ = _layers(teacher, cut)
@@ -178,7 +178,7 @@ def logit_difference(teacher: Any, student: Any, cuts: list[Cut]) -> float:
 
 @torch.no_grad()
 def _check_cache(student: Any) -> None:
-    """A hybrid that has lost all its attention layers, for one, runs only without a cache."""
+    """A hybrid that has lost all its attention layers, for one, runs only without a KV cache."""
     ids = torch.tensor([[3, 4]])
     inputs = {"decoder_input_ids": ids} if student.config.is_encoder_decoder else {}
     try:
@@ -198,7 +198,9 @@ def _cuts(config: Any, args: argparse.Namespace) -> list[Cut]:
         raise Mistake(f"{args.teacher} has no encoder, so drop --encoder-layers")
     cuts.append(_plan(config, "encoder", args.encoder_layers, "--encoder-layers"))
     if cuts[1].field == "num_layers" and args.encoder_layers < args.layers:
-        raise Mistake("transformers sizes a T5's cache by its encoder, so --encoder-layers must be at least --layers")
+        raise Mistake(
+            "transformers sizes a T5's KV cache by its encoder, so --encoder-layers must be at least --layers"
+        )
     return cuts
 
 

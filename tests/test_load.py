@@ -70,6 +70,7 @@ def edited(source, folder, tensors=None, **settings):
     [
         ({"model.layers.0.mlp.up_proj.weight_scale": torch.ones(())}, {}, "up_proj.weight_scale"),
         ({"model.layers.0.self_attn.q_proj.bias": torch.ones(32)}, {}, "q_proj.bias"),
+        ({"model.layers.0.post_attention_layernorm.bias": torch.ones(32)}, {}, "layernorm.bias"),
         ({"lm_head.bias": torch.ones(16)}, {}, "lm_head.bias"),
         ({}, {"num_hidden_layers": 1}, "model.layers.1"),
     ],

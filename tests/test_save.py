@@ -182,6 +182,11 @@ def test_generate_writes_what_was_evaluated(tiny, rows, tmp_path, script, family
         assert tokenizer.decode(answer, skip_special_tokens=True) == row["prediction"]
 
 
+def test_a_run_with_no_rows_saves_no_sampling_limit(tiny, tmp_path):
+    out = run(sft, tmp_path, model=tiny(), steps=0, max_new_tokens=None)
+    assert "max_new_tokens" not in read_json(out / "final/generation_config.json")
+
+
 def test_generate_stops_on_the_token_that_closes_a_turn(tiny, tmp_path):
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<eot>{% endfor %}"
     template += "{{ 'assistant: ' if add_generation_prompt }}"

@@ -10,7 +10,7 @@ from _common.tuning.lora import LoRA
     ("model_type", "expected"),
     [
         ("m2m_100", ["Right, without packed rows"]),  # In bf16 it can't decode with bf16 weights.
-        ("recurrent_gemma", ["Right, without packed rows or a cache or a chunked head"]),  # Its layers keep state.
+        ("recurrent_gemma", ["Right, without packed rows or a KV cache or a chunked head"]),  # Its layers keep state.
         ("xlnet", ["Refused"]),
     ],
 )

@@ -222,8 +222,11 @@ def _tells_apart(hf: Any, token: int) -> bool:
 
 _DEQUANTISERS: Row = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
-# What a checkpoint may hold that is no weight: masks and positions, which are computed, and FP8 activations' scales.
-_NO_WEIGHTS = r"(att\w+\.(masked_)?bias|\.(causal_mask|inv_freq|position_ids|(input|activation|[qkv]+)_scale(_ub)?))$"
+# Tensors that are no weights: masks and positions, which a model computes, and scales for activations in FP8.
+_NO_WEIGHTS = (
+    r"\.((attn|(cross)?attention)\.(masked_)?bias|causal_mask|inv_freq|position_ids|embed_positions\.\w+|version"
+    r"|(input|activation|k|v|kv)_scale(_ub)?)$"
+)
 
 
 def _auto_class(config: Any) -> Any:
@@ -291,7 +294,7 @@ def _read_whole(kind: Any, name: str, source: str, options: Row) -> Any:
     if inside:
         raise Mistake(
             f"{type(hf).__name__} doesn't read {len(inside)} of its tensors, such as {min(inside)}, so it would not be "
-            "the same model. Its config.json may be another model's, or leave out how it is quantised"
+            "the same model. See whether config.json describes them and their quantisation, or else remove them"
         )
     if unread:
         say(f"{name}: {len(unread)} tensors, such as {min(unread)}, are no part of its language model and are dropped.")

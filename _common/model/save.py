@@ -167,9 +167,9 @@ def _greedy_settings(net: Network, model: Tokens) -> Row:
         settings["decoder_start_token_id"] = net.start_token
     if len(model.forced_ids) == 1:
         settings["forced_bos_token_id"] = model.forced_ids[0]
-    if model.args.max_new_tokens < UNLIMITED:
+    if 1 < model.args.max_new_tokens < UNLIMITED:  # It is 1 in a run that has no rows.
         settings["max_new_tokens"] = min(model.args.max_new_tokens, model.context)
-    settings["repetition_penalty"] = getattr(model.args, "repetition_penalty", None)
+    settings["repetition_penalty"] = getattr(model.args, "repetition_penalty", 1.0)
     return {key: value for key, value in settings.items() if value is not None}
 
 

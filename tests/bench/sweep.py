@@ -137,7 +137,7 @@ def check_training(root, plain):
     check_saved(root / "full", plain, wanted)
 
     paths = model._net.paths
-    has = {"packed rows": paths.packed, "a cache": decoder is not common.Decoder, "a chunked head": paths.head}
+    has = {"packed rows": paths.packed, "a KV cache": decoder is not common.Decoder, "a chunked head": paths.head}
     return [name for name, works in has.items() if not works]
 
 
