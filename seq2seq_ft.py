@@ -56,10 +56,10 @@ class Args(common.SamplingArgs, common.OptimizerArgs):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.beams > 1 and (self.eval_temperature > 0 or self.repetition_penalty != 1):
-            raise common.Mistake(
-                "--beams searches for the likeliest answer: drop the flags of sampling, and --eval-seeds"
-            )
+        if self.beams > 1:
+            if ("temperature" in self.given and self.temperature > 0) or self.repetition_penalty != 1:
+                raise common.Mistake("--beams seeks the likeliest answer: drop --temperature and --repetition-penalty")
+            self.eval_temperature = 0.0
         if self.wants("bleu") and not find_spec("sacrebleu"):
             raise common.Mistake("--metrics bleu needs a package: pip install sacrebleu")
 

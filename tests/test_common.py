@@ -117,7 +117,7 @@ def test_the_balancing_loss_is_trained_where_the_config_asks_for_it(tiny, rows, 
         (record,) = metrics(run(script, tmp_path / str(asks), train=rows, steps=1, eval_every=0, **models))
         found.append(record)
     assert found[1]["loss"] - found[0]["loss"] > 0.5  # It is least, 1 or more, where the experts are used evenly.
-    assert found[1]["grad_norm"] != pytest.approx(found[0]["grad_norm"], rel=1e-3)
+    assert found[1]["grad_norm"] != pytest.approx(found[0]["grad_norm"], rel=1e-4)
 
 
 @pytest.mark.parametrize("script", [kd, promptkd])

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import inspect
 import re
 
 import pytest
@@ -13,6 +14,10 @@ FLOORS = {"": 0, "data": 1, "evaluation": 2, "model": 2, "decoding": 2, "tuning"
 MIGRATION = ROOT / "_common/migrate.py"  # It knows of every floor's files, and each floor calls it.
 MODULES = sorted(path for path in (ROOT / "_common").rglob("*.py") if path.name != "__init__.py")
 SCRIPTS = [path for path in [*ROOT.glob("*.py"), *ROOT.glob("examples/forks/*.py")] if path.name != "common.py"]
+
+_NAMES = " ".join(re.findall(r"^\| (`.*?) \|", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE))
+ENTRIES = re.findall(r"`(?:with )?(\w*\.)?(\w+)(?:\((.*?)\))?(?: as run)?`", _NAMES)  # owner, name and parameters
+DOCUMENTED = {name for owner, name, _ in ENTRIES if not owner}
 
 
 def nodes(path, *kinds):
@@ -57,7 +62,7 @@ def test_a_script_uses_only_public_names_and_no_other_script(script):
     assert not packages(script) & {"_common", "accelerate", "peft", "trl", *(other.stem for other in SCRIPTS)}
     for node in nodes(script, ast.Attribute):
         owner = getattr(node.value, "id", None)
-        assert owner != "common" or node.attr in common.__all__, node.attr
+        assert owner != "common" or node.attr in DOCUMENTED, node.attr
         assert owner == "self" or not re.match("_[a-z]", node.attr), node.attr
 
 
@@ -75,7 +80,19 @@ def test_a_script_has_its_step_first_and_wraps_its_own_model(script):
     }
 
 
-def test_the_design_page_has_every_module_and_the_reference_every_name():
-    design, reference = ((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("design", "reference"))
+def test_the_design_page_has_every_module():
+    design = (ROOT / "docs/design.md").read_text("utf-8")
     assert [path.stem for path in MODULES if f"`{path.stem}`" not in design] == []
-    assert [name for name in common.__all__ if not re.search(rf"`{name}\b", reference)] == []
+
+
+def test_the_reference_has_real_names_and_their_parameters():
+    owners = {"": common, ".": common.Model, "model.": common.Model, "run.": common.Run, "batch.": common.Batch}
+    for owner, name, parameters in ENTRIES:
+        if not parameters and owner == ".":  # an attribute of the instance
+            continue
+        found = getattr(owners[owner], "Model" if name == "model" else name)
+        if parameters and name != "Mistake":
+            real = inspect.signature(found.__call__ if name == "model" else found).parameters
+            shown = [word.partition("=")[0].strip() for word in parameters.split(",") if word.strip() != "*"]
+            assert len(shown) <= len(real), name
+            assert {word.partition("=")[0].strip() for word in parameters.split(",") if "=" in word} <= set(real), name

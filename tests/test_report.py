@@ -307,9 +307,8 @@ def test_mistakes(made, shown, capsys, words, message):
 
 def test_real_runs_of_sft_and_kd_give_their_own_scores_and_compare(tiny, rows, tmp_path, shown):
     flags = {"train": rows, "test": write_rows(tmp_path / "held.jsonl", random_rows(10, 1)), "steps": 2}
-    greedy = {} if hasattr(kd.Args, "eval_temperature") else {"temperature": 0}
     first = run(sft, tmp_path / "sft", model=tiny(), **flags)
-    second = run(kd, tmp_path / "_$kd_$", teacher=tiny(seed=1), student=tiny(), **flags | greedy)
+    second = run(kd, tmp_path / "_$kd_$", teacher=tiny(seed=1), student=tiny(), **flags)
     printed = shown(first, second, "--baseline", "sft", "--format", "csv", "--plot", tmp_path / "curves.svg")
     row = table(printed)["_$kd_$"]
     theirs, ours = (results(folder)["held"]["rougeL"] for folder in (first, second))

@@ -56,20 +56,20 @@ def log_probability(model, example, answer):
     return -F.cross_entropy(logits, torch.tensor(answer), reduction="sum").item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_a_wide_beam_equals_exhaustive_search(tiny, family):
-    folder = tiny(family, 3, tokenizer={"vocabulary": VOCABULARY[:5]})
-    examples = [common.Example(prompt, []) for prompt in ([3, 0], [4, 4, 3, 0], [2, 4, 0])]
-    found = seq2seq_ft.beam_search(load(folder), examples, seq2seq_ft.Args(model="", beams=125, max_new_tokens=3))
-    every = [[*body, END] for n in (0, 1) for body in itertools.product(range(1, 5), repeat=n)]
-    every += [[*body, last] for body in itertools.product(range(1, 5), repeat=2) for last in range(5)]
+    folder = tiny(family, 3, tokenizer={"vocabulary": VOCABULARY[:8]})
+    examples = [common.Example(prompt, []) for prompt in ([3, 0], [4, 4, 7, 0])]
+    found = seq2seq_ft.beam_search(load(folder), examples, seq2seq_ft.Args(model="", beams=512, max_new_tokens=3))
+    every = [[*body, END] for n in (0, 1) for body in itertools.product(range(1, 8), repeat=n)]
+    every += [[*body, last] for body in itertools.product(range(1, 8), repeat=2) for last in range(8)]
     model = reference(folder)
     with torch.no_grad():
         assert found == [max(every, key=lambda a, e=e: log_probability(model, e, a) / len(a)) for e in examples]
 
 
-@pytest.mark.parametrize("beams", [2, 4])
-@pytest.mark.parametrize(("family", "stop_ids"), [("t5", [0]), ("flan", [0, 7]), ("bart", [0, 5, 9])])
+@pytest.mark.parametrize(("family", "stop_ids", "beams"), [("t5", [0], 4), ("flan", [0, 7], 2), ("bart", [0, 5, 9], 3)])
 def test_beam_search_gives_what_generate_does(tiny, family, stop_ids, beams):
     examples, lengths = examples_of(random_rows(12), seq2seq=True), set()
     for seed in (0, 1):

@@ -125,7 +125,10 @@ def test_a_store_refuses_what_it_was_not_made_for(tiny, given, tmp_path):
     before, edited = snapshot(given["store"]), random_rows(11)
     edited[6]["completion"] += " a"
     refuses(
-        "lacks 1 of the 11 training examples, such as that of row 7", train=write_rows(tmp_path / "e.jsonl", edited)
+        "lacks 1 of the 11 training examples, such as that of row 7",
+        train=write_rows(tmp_path / "e.jsonl", edited),
+        dev=None,
+        eval_every=0,
     )
     refuses("lacks", max_new_tokens=2)
     refuses("--kd-temperature 1.0, not 2.0", kd_temperature=2)

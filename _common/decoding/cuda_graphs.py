@@ -113,8 +113,7 @@ class Graphs:
         self._net = net
         self._steps: dict[int, _Recording] = {}
         self._objection = ""  # why a step couldn't be recorded
-        self._pick: _Recording | None = None
-        self._pick_key: Any = None
+        self._picks: dict[str, _Recording | None] = {}  # Training and evaluation pick under different flags.
 
     def step(self, tokens: Tensor, length: int) -> Tensor | None:
         """`Cache.step`, counted as filled. Flash attention finds each row's length; a mask is for 256, 512, ..."""
@@ -139,21 +138,22 @@ class Graphs:
 
         if any(map(torch.is_tensor, rest)):
             return None
-        key = (pick, repr(rest), [given.shape[1:] for given in inputs])
+        key = repr((pick, rest, [given.shape[1:] for given in inputs]))
         try:
             with torch.random.fork_rng([device()]):
-                if key != self._pick_key:
-                    self._pick_key, self._pick = key, None
-                    self._pick = _Recording(without_history, inputs, self.cache.rows)
-                if self._pick and not torch.equal(self._pick(*inputs), picked):
+                if key not in self._picks:
+                    self._picks = dict(list(self._picks.items())[-1:])  # A schedule of temperatures must not pile up.
+                    self._picks[key] = _Recording(without_history, inputs, self.cache.rows)
+                recording = self._picks[key]
+                if recording and not torch.equal(recording(*inputs), picked):
                     raise ValueError("its recording picks other tokens")
         except Exception as error:  # A script's own code can fail in any way at all.
             if is_out_of_memory(error):
                 raise
-            self._pick = None
+            self._picks[key] = None
             reason = "it reads the history" if "NoneType" in str(error) else str(error).partition("\n")[0]
             _say_once("Tokens are picked", reason)
-        return self._pick
+        return self._picks[key]
 
 
 @cache

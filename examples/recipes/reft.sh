@@ -10,9 +10,9 @@ MODEL=${MODEL:-codellama/CodeLlama-7b-hf} TASK=${TASK:-svamp}
 : "${DATA:?give the folder that holds ${TASK}_nl.json, ${TASK}_python_sdp.json and ${TASK}_test_set.json}"
 
 # The published code picks its best checkpoint on the test set. Here it is picked on held-out training rows.
-# Answers are judged by its rule, under which a number within 0.01 is right.
+# The prompt is its own, and answers are judged by its rule, under which a number within 0.01 is right.
 all=(--model "$MODEL" --test "$DATA/${TASK}_test_set.json" --max-prompt-length 512 --max-new-tokens 512
-    --paper-scoring --epochs 40 --batch-size 48 --lr 1e-5 --schedule linear --warmup 0.1 --weight-decay 0)
+    --template cot --paper-scoring --epochs 40 --batch-size 48 --lr 1e-5 --schedule linear --warmup 0.1 --weight-decay 0)
 
 compare sft.py "$TASK-words" "${all[@]}" --train "$DATA/${TASK}_nl.json"
 compare sft.py "$TASK-programs" "${all[@]}" --train "$DATA/${TASK}_python_sdp.json" --answer python
