@@ -235,3 +235,9 @@ def test_the_pieces_of_a_long_text_do_not_each_copy_a_long_field():
     model = tokens(context=64)
     pieces = common.Encoder(model, model.args)({"text": "t" * 5000, "html": "h" * 5000, "id": "7"}, True, Counter())
     assert len(pieces) == 80 and all(piece.columns == {"id": "7"} for piece in pieces)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_an_empty_text_is_dropped_and_counted(training):
+    notes = Counter()
+    assert shown(tokens(), {"text": " "}, training, notes) == "" and notes["dropped for having no answer to learn"] == 1

@@ -16,7 +16,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from datetime import date
 from functools import cache
 from importlib.metadata import version
@@ -37,6 +37,7 @@ from ..types import Row
 from .batch import Example
 from .encode import Encode, Encoder
 from .files import characters
+from .token_ids import ids_of
 from .tokenizer import Tokens
 
 UNSPELT = "with characters that the tokenizer lacks"
@@ -62,7 +63,7 @@ class Summary:
 def examples_file(
     name: str, rows: Callable[[Counter[str]], Iterable[NumberedRow]], content: Any, encode: Encode, scratch: Path
 ) -> tuple[Path, Summary]:
-    """The file of a split's examples: one that is already there, or else a new one. Only `name` "train" drops rows.
+    """The file of a split's examples: one that is already there, or else a new one. Only "train" drops prompts.
 
     `rows` reads the rows, and may add notes. `content` is all that decides what it gives, or None if that is unknown.
     """
@@ -136,17 +137,17 @@ class _Tokenising:
                 cells.append((_to_json(vars(example) | {"index": index}), prompt, sampled))
                 ids = [example.prompt, example.cue, example.answer, example.learned]
                 hashed.append(_to_json([ids, example.references, sorted(example.row.items())]))
-                notes[UNSPELT] += _is_unspelt(example, model_of(self.encode))
+                notes[UNSPELT] += _is_unspelt(example, getattr(model_of(self.encode), "tokenizer", None))
         return cells, "".join(hashed).encode(), notes
 
 
-def _is_unspelt(example: Example, model: Tokens | None) -> bool:
+def _is_unspelt(example: Example, tokenizer: Any) -> bool:
     """Whether the unknown token stands for words of the row, or for brackets in its answer, as in T5 it can."""
-    if model is None or model.tokenizer.unk_token_id not in example.prompt + example.answer[:-1]:
+    if tokenizer is None or tokenizer.unk_token_id not in example.prompt + example.answer[:-1]:
         return False
     answer = "".join(example.references[:1])
     text = answer + (example.text or str(example.row))
-    unknown = {character for character in set(text) if model.lacks(character)}
+    unknown = {character for character in set(text) if tokenizer.unk_token_id in ids_of(tokenizer, character)}
     letters = sum(character in unknown and character.isalpha() and not character.isascii() for character in text)
     return letters > max(1, len(text) / 50) or not unknown.isdisjoint(set(answer) & set("{}<\\"))
 
@@ -232,8 +233,6 @@ def _describe(value: Any) -> Any:
     if isinstance(value, Tokens):  # The tokenizer's pickle is only hashed, and never loaded.
         tokenizer = hashlib.sha256(pickle.dumps(value.tokenizer)).hexdigest()
         return [code, value.name, value.seq2seq, value.stop_ids, value.context, tokenizer]
-    if is_dataclass(value):
-        return [code, {member.name: getattr(value, member.name) for member in fields(value)}]
-    if is_pure(value):
+    if is_dataclass(value) or is_pure(value):
         return [code, vars(value)]
     raise TypeError(type(value))

@@ -150,10 +150,8 @@ _MARK = re.compile(r"zq0(\d+)mark")
 
 def length_through_end(template: Template, text: str, turn: Row) -> int | None:
     """How far a reply's stop token is from its start. The reply's own text may quote some stop tokens before that."""
-    if not template.ends:
-        return None
     pattern = re.compile("|".join(map(re.escape, template.ends)))
-    ends = [found.end() for found in pattern.finditer(text)]
+    ends = [found.end() for found in pattern.finditer(text) if found[0]]
     if not ends:
         return None
     quoted = pattern.findall(json.dumps(turn, ensure_ascii=False, default=str))

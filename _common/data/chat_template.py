@@ -138,8 +138,7 @@ class Template:
             closers = self._markers_in(earlier)
         self.end_of_turn: int | None = closers[0] if closers else None
         self.closing = self._through(last, self.end_of_turn)  # what a reply has after its text
-        if self.end_of_turn is not None:
-            self._add_end(self.end_of_turn)
+        self._add_end(self.end_of_turn)
 
         # An earlier reply may end otherwise than the last one does.
         self.earlier_closing = self.closing if earlier.startswith(self.closing) else ""
@@ -148,8 +147,8 @@ class Template:
             self._earlier_end = self._markers_in(earlier)[0]
             self.earlier_closing = self._through(earlier, self._earlier_end)
 
-    def _add_end(self, index: int) -> None:
-        if index not in self.end_ids:
+    def _add_end(self, index: int | None) -> None:
+        if index is not None and index not in self.end_ids:
             self.end_ids.append(index)
 
     def _try_reasoning(self) -> None:
@@ -157,7 +156,7 @@ class Template:
         self.shows_reasoning = _REASONING in text
         self.before_reasoning = _after(text, _ASKED["content"], _REASONING).removeprefix(self.lead)
         self.after_reasoning = _after(text, _REASONING, _REPLY["content"])
-        if self._earlier_end is not None and self._earlier_end not in self._markers_in(self.after_reasoning):
+        if self._earlier_end not in self._markers_in(self.after_reasoning):
             self._add_end(self._earlier_end)  # In gpt-oss it also ends reasoning, and sampling must go on.
 
         self.opened_reasoning = ""  # the end of the generation prompt, if that opens reasoning

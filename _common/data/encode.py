@@ -130,13 +130,9 @@ class Encoder:
         ids = framed(ids_of(model.tokenizer, text), model.start_ids, [])
         if finished and not has_end:
             ids.append(model.tokenizer.eos_token_id)
-        is_empty_text = not reading.answers or len(ids) < 2
-        if is_empty_text and training:
+        if not reading.answers or len(ids) < 2:
             notes["dropped for having no answer to learn"] += 1
             return []
-        if is_empty_text:
-            notes["with no answer"] += 1
-            return [Example([model.tokenizer.eos_token_id], [], row=reading.standard)]
 
         caps = [cap for cap in (self.args.max_prompt_length, self.args.max_new_tokens) if cap < UNLIMITED]
         size = max(2, min(model.context, sum(caps) or UNLIMITED))

@@ -15,7 +15,7 @@ from ..errors import Mistake
 from ..flags import DataArgs
 from ..format_strings import as_text, fill_template, look_up, template_fields
 from ..types import Row
-from .messages import instruction_as_turns, is_conversation, is_empty, is_learnt, read_turns, structured, tools_as_text
+from . import messages
 from .prompt_formats import COT, alpaca_prompt
 
 ANSWER_FIELDS = {  # each layout's prompt field and its answer's names, in order of precedence
@@ -89,7 +89,7 @@ def read_row(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
     except ValueError as error:
         raise Mistake(f"the field `weights` must be a number: {error}") from None
     if row.get("chat_template_kwargs"):
-        variables = structured(row["chat_template_kwargs"], "`chat_template_kwargs` is not JSON")
+        variables = messages.structured(row["chat_template_kwargs"], "`chat_template_kwargs` is not JSON")
         if not isinstance(variables, dict):
             raise Mistake('`chat_template_kwargs` is an object, such as {"enable_thinking": false}')
         reading.standard["chat_template_kwargs"] = variables
@@ -132,9 +132,9 @@ def prompt_text(row: Row, args: DataArgs) -> str:
     names = sorted(set(template_fields(args.template))) or _ASKING_FIELDS
     parts = [row.get(name) for name in names]
     conversation = row.get("messages") or row.get("conversations") or row.get("prompt")
-    if is_conversation(conversation) and not template_fields(args.template):
+    if messages.is_conversation(conversation) and not template_fields(args.template):
         with suppress(Mistake):  # Encoding the row will name it.
-            turns = read_turns(conversation)
+            turns = messages.read_turns(conversation)
             asked = turns[:-1] if turns[-1]["role"] == "assistant" else turns
             parts = [row.get("system"), *(turn["content"] for turn in asked)]
     texts = [" ".join(str(part).split()) for part in parts if _is_filled(part)]
@@ -146,12 +146,12 @@ def _read_layout(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
         return _read_format_string(row, args, needs_answer)
     for name in ("messages", "conversations"):
         if row.get(name):
-            return _read_conversation(row, args, read_turns(row[name]), {name})
+            return _read_conversation(row, args, messages.read_turns(row[name]), {name})
 
     name = _prompt_field(row)
     if name == "text":
         return _read_text(row, args)
-    if name == "prompt" and is_conversation(row["prompt"]):
+    if name == "prompt" and messages.is_conversation(row["prompt"]):
         return _read_conversational_prompt(row, args, needs_answer)
     if name in ("question", "problem") and _has_value(row):
         return _read_chain_of_thought(row, name, args, needs_answer)
@@ -169,13 +169,8 @@ def _drop_bad_answer(reading: Reading, row: Row, args: DataArgs) -> None:
     if marks and row.keys() & {"prompt", "instruction", "messages", "conversations"}:
         reading.answers, reading.reply = [], {}
         reading.read |= marks
-        _without_loss(reading.standard.get("messages", ()))
-
-
-def _without_loss(turns: Sequence[Row]) -> None:
-    for turn in turns:
-        if turn["role"] == "assistant":
-            turn["loss"] = False
+        if "messages" in reading.standard:
+            reading.standard["messages"] = messages.without_loss(reading.standard["messages"])
 
 
 def _prompt_field(row: Row) -> str:
@@ -254,7 +249,7 @@ def _read_question(row: Row, name: str, style: str) -> Reading:
     elif style == "alpaca":
         standard = {"prompt": alpaca_prompt(question, context, system, history)}
     elif style == "chat":
-        standard = {"messages": instruction_as_turns(standard)}
+        standard = {"messages": messages.instruction_as_turns(standard)}
     return Reading(standard, read={name, "input", context_name, "system", "history", "asks_for_value"})
 
 
@@ -262,7 +257,7 @@ def _history(given: Any) -> list[list[str]]:
     """Alpaca's earlier exchanges."""
     shape = "`history` is a list of [instruction, response] pairs"
     if isinstance(given, str):
-        given = structured(given.strip() or "[]", shape)
+        given = messages.structured(given.strip() or "[]", shape)
     pairs = given or []
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise Mistake(shape)
@@ -304,13 +299,13 @@ def _read_conversation(row: Row, args: DataArgs, turns: list[Row], read: set[str
     if system.strip() and turns[:1] != [{"role": "system", "content": system}]:
         turns.insert(0, {"role": "system", "content": system})
     reading = Reading({"messages": turns}, read={*read, "system", "tools"})
-    tools = tools_as_text(row.get("tools"))
+    tools = messages.tools_as_text(row.get("tools"))
     if tools:
         reading.standard["tools"] = tools
 
     if turns and turns[-1]["role"] == "assistant":
         last = turns.pop()
-        if is_learnt(last) and not is_empty(last):
+        if messages.is_learnt(last) and not messages.is_empty(last):
             reading.reply = last
             reading.answers = [last["content"]]
     elif not template_fields(args.target):  # The prompts of reinforcement learning come with a gold answer.
@@ -325,11 +320,10 @@ def _read_conversation(row: Row, args: DataArgs, turns: list[Row], read: set[str
 
 def _read_conversational_prompt(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
     """As in TRL, only the completion carries loss."""
-    turns = read_turns(row["prompt"])
-    _without_loss(turns)
+    turns = messages.without_loss(messages.read_turns(row["prompt"]))
     for name in ANSWER_FIELDS["prompt"]:
-        if is_conversation(row.get(name)):
-            return _read_conversation(row, args, turns + read_turns(row[name]), {"prompt", name})
+        if messages.is_conversation(row.get(name)):
+            return _read_conversation(row, args, turns + messages.read_turns(row[name]), {"prompt", name})
     reading = _read_conversation(row, args, turns, {"prompt"})
     _read_answers(reading, row, ANSWER_FIELDS["prompt"], args, needs_answer and not reading.answers)
     return reading

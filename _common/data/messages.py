@@ -239,6 +239,10 @@ def without(fields: Row, *names: str) -> Row:
     return {name: value for name, value in fields.items() if name not in names}
 
 
+def without_loss(turns: list[Row]) -> list[Row]:
+    return [turn | {"loss": False} if turn["role"] == "assistant" else turn for turn in turns]
+
+
 def is_empty(turn: Row) -> bool:
     return not (turn["content"].strip() or "tool_calls" in turn or "reasoning_content" in turn)
 

@@ -18,7 +18,7 @@ from ..types import Row
 from .batch import Example
 from .chat_template import END_THINK
 from .encode import UNREAD, Encoder, turns_of
-from .messages import without
+from .messages import without, without_loss
 from .splits import Split, load_split
 from .tokenizer import Tokens
 
@@ -102,7 +102,7 @@ def _answered_row(example: Example, prompt: Example, answer: list[int], teacher:
             reply["content"] = teacher.template.opened_reasoning + reply["content"]
         reply = teacher.template.turn_of(reply["content"])
         if "messages" in row or "reasoning_content" in reply:
-            turns = [_without_loss(turn) for turn in turns_of(row, teacher)]
+            turns = without_loss(turns_of(row, teacher))
             row = {"messages": turns} | without(row, "messages", "instruction", "input", "system", "history")
 
     if "messages" in row:
@@ -110,10 +110,6 @@ def _answered_row(example: Example, prompt: Example, answer: list[int], teacher:
     else:
         row["output"] = reply["content"]
     return row | without(example.columns, *row, *_WOULD_BE_READ) | {"unfinished": unfinished}
-
-
-def _without_loss(turn: Row) -> Row:
-    return turn | {"loss": False} if turn["role"] == "assistant" else turn
 
 
 def _count_whole_lines(path: Path) -> int:

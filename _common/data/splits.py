@@ -87,7 +87,7 @@ class Data(NamedTuple):
 
 
 def load_split(name: str, sources: Sequence[str], encode: Encode, args: DataArgs, scratch: Path) -> Split:
-    """Tokenise rows once, on rank 0. `name` is train, dev or test; only training may drop rows."""
+    """Tokenise rows once, on rank 0. `name` is train, dev or test; only training may drop a prompt."""
     return _load(name, sources, encode, args, scratch)
 
 

@@ -31,8 +31,6 @@ class TeacherPrompts:
     @property
     def extra_tokens(self) -> int:
         """How much longer the teacher's template makes a prompt of one turn."""
-        if not self.differs:
-            return 0
         row = {"instruction": "a", "input": "b"}
         with suppress(Mistake):
             ours, theirs = (compose(Reading(row), model).example.prompt for model in (self.student, self.teacher))

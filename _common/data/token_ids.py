@@ -7,13 +7,12 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-_PROBE = "a"
 _CONTEXT = 64  # characters: how much of a prompt can change the ids of what follows it
 
 
 def shared_length(first: Any, second: Any) -> int:
     """How far two texts, or two lists of ids, begin alike."""
-    return len(os.path.commonprefix([[*first], [*second]]))
+    return len(os.path.commonprefix([first, second]))
 
 
 def ids_of(tokenizer: Any, text: str) -> list[int]:
@@ -68,8 +67,8 @@ def bytes_of_tokens(tokenizer: Any, not_text: Collection[int]) -> list[bytes] | 
 
 def frame_of(tokenizer: Any, side: str) -> tuple[list[int], list[int]]:
     """The tokens that a tokenizer puts before and after a text. `side` is text, or text_target."""
-    bare = tokenizer(**{side: _PROBE}, add_special_tokens=False)["input_ids"]
-    framed = tokenizer(**{side: _PROBE})["input_ids"]
+    bare = tokenizer(**{side: "a"}, add_special_tokens=False)["input_ids"]
+    framed = tokenizer(**{side: "a"})["input_ids"]
     for start in range(len(framed)):
         if framed[start : start + len(bare)] == bare:
             return framed[:start], framed[start + len(bare) :]

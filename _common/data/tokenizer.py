@@ -81,7 +81,10 @@ class Tokens:
             with blame(f"the tokenizer of {name} can't encode a target; does it lack its `tgt_lang`?", Exception):
                 self.forced_ids, self.answer_end_ids = frame_of(tokenizer, "text_target")
 
-        self._configured_ends = [tokenizer.eos_token_id, *self._own_ends(base)]
+        # The generation config's ids may be those of another vocabulary than that of --tokenizer.
+        known = tokenizer.added_tokens_decoder if args.tokenizer else range(len(tokenizer))
+        ends = [end for end in _configured_ends(name, base, args.commits) if end in known]
+        self._configured_ends = [tokenizer.eos_token_id, *ends]
         self._read_template()
         roles = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
         self._not_text = [getattr(tokenizer, f"{role}_token_id") for role in roles]
@@ -145,11 +148,6 @@ class Tokens:
         """The most tokens that may be sampled after this prompt."""
         return max(1, min(example.limit, self.room_after(example)))
 
-    def _own_ends(self, base: str) -> list[int]:
-        """The generation config's ids may be those of another vocabulary than that of --tokenizer."""
-        known = self.tokenizer.added_tokens_decoder if self.args.tokenizer else range(len(self.tokenizer))
-        return [index for index in _configured_ends(self.name, base, self.args.commits) if index in known]
-
     def decode(self, answer: Sequence[int]) -> str:
         """An answer's text, with markers such as <think>, but without what the template puts around every reply."""
         ids = [token for token in answer if token not in self.stop_ids and token not in self._not_text]
@@ -171,10 +169,6 @@ class Tokens:
                 "Go through text, with kd.py --seqkd"
             )
         return spellings
-
-    def lacks(self, character: str) -> bool:
-        """Whether a character becomes the unknown token."""
-        return self.tokenizer.unk_token_id in ids_of(self.tokenizer, character)
 
     def single_token(self, word: str, option: str) -> int:
         """The id of a word that the flag `option` needs to be one token."""

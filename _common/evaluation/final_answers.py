@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -148,7 +149,7 @@ def final_value(text: str, as_number: bool) -> str | None:
     # "The answer is 3 + 15 = 18 eggs, for 2 days" has its value, but "Answer: She has 3 eggs. She buys 15..." goes on.
     goes_on = _numbers_in("".join(rest)) and ("=" in stated or not _IN_PROSE.match(stated))
     numbers = _numbers_in(stated.rpartition("=")[2]) if stated != text and not goes_on else []
-    return (numbers[:1] or _numbers_in(text) or [None])[-1]
+    return next(chain(numbers, reversed(_numbers_in(text))), None)
 
 
 def _numbers_in(text: str) -> list[str]:

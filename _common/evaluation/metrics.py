@@ -39,11 +39,9 @@ def words(text: str) -> list[str]:
 
 
 def _any_script_words(text: str) -> list[str]:
-    characters = list(unicodedata.normalize("NFC", text.lower()))
-    for place, character in enumerate(characters):
-        if unicodedata.category(character)[0] not in "LMN":  # letters, their marks, and numbers
-            characters[place] = " "
-    return words("".join(characters))
+    """Letters, their marks and numbers make words, and all else parts them."""
+    text = unicodedata.normalize("NFC", text.lower())
+    return words("".join(character if unicodedata.category(character)[0] in "LMN" else " " for character in text))
 
 
 @cache
@@ -138,7 +136,7 @@ def predict(example: Example, answer: Sequence[int], model: Tokens, seed: int) -
     text = _after(marker, text).strip()
     references = [_after(marker, reference) for reference in example.references]
     shown = {"prompt": example.text, "prediction": text, "references": references, "seed": seed}
-    shown |= {name: example.row[name] for name in GROUP_FIELDS if name in example.row}
+    shown |= {name: str(example.row[name]).strip() for name in GROUP_FIELDS if name in example.row}
 
     scores: Scores = {}
     if references:
