@@ -109,11 +109,6 @@ def startup(against: Path | None) -> None:
     start("200,000 rows", flags=many, out="run")
     Path("run/metrics.jsonl").unlink()
     start("the same, restarted", flags=many, out="run")
-    with open("rows.jsonl") as lines, open("rows.json", "w") as array:
-        array.write("[" + next(lines))
-        array.writelines("," + line for line in lines)
-        array.write("]")
-    start("the same, as a JSON array", flags=f"{flags} rows.json")
     if against:
         start(f"200,000 rows, in {against.name}", flags=many, root=against)
 
