@@ -10,6 +10,8 @@ from datetime import date
 from types import UnionType
 from typing import Any, Literal, NoReturn, Self, get_args, get_origin, get_type_hints
 
+import torch
+
 from .errors import Mistake, blame
 from .format_strings import template_fields
 from .types import Row, T
@@ -241,7 +243,7 @@ _FIRST_PROMPT = "Here is a task. Read it with care, and then write a good answer
 
 # Each mode's default learning rate, as a multiple of full fine-tuning's.
 _LR_FACTORS = {"full": 1, "parallel-adapter": 1, "adapter": 3, "bitfit": 3, "lora": 10, "ia3": 30, "compacter": 30}
-_LR_FACTORS |= {"prompt": 30, "prefix": 100}
+_LR_FACTORS |= {"prompt": 100, "prefix": 200}
 
 
 @dataclass(kw_only=True)
@@ -262,6 +264,11 @@ class TuneArgs:
 @dataclass(kw_only=True)
 class Args(TuneArgs, ModelArgs, RunArgs, DataArgs):
     """The flags that every script has."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cpu_offload and self.dtype == "fp16" and torch.cuda.is_available():
+            raise Mistake("--cpu-offload would read fp16's loss scale before it has left the GPU; drop one of the two")
 
     def changed(self, **flags: Any) -> Self:
         """A copy with other values for some flags. Unlike `dataclasses.replace`, it checks nothing again."""
