@@ -9,13 +9,13 @@ from __future__ import annotations
 import errno
 import importlib
 import io
+import math
 import os
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -37,7 +37,7 @@ from _common.data.files import read_rows
 from _common.data.layouts import COT_MARKER
 from _common.data.seqkd import answered_by
 from _common.data.splits import Data, Split, load_data, load_split, step_indices
-from _common.data.teacher_prompt import TeacherPrompts, retold
+from _common.data.teacher_template import TeacherPrompts, retold
 from _common.data.tokenizer import Tokens, tokenizer_difference
 from _common.decoding.decoders import Decoder
 from _common.decoding.scheduler import Scheduler
@@ -48,6 +48,7 @@ from _common.distributed import (
     gather,
     join_ranks,
     on_rank_zero,
+    prepare_device,
     rank,
     say,
     stop,
@@ -73,6 +74,7 @@ from _common.flags import (
     SamplingArgs,
     Schedule,
     TuneArgs,
+    as_command_line,
     flag,
     parse_flags,
 )
@@ -132,8 +134,7 @@ class Model(Tokens):
         self._prompts: TeacherPrompts | None = None  # of a teacher whose template is not its student's
         self._group = [self]  # the models that read the same micro-batches
         self._token_budget = 0
-        self._can_end_turn = True
-        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours keep changing.
+        prepare_device()
         with blame(name):
             loading.check(self, self.config)
             self.context, self._alone_from = loading.length_limits(self, self.config, prefix_length)
@@ -171,7 +172,7 @@ class Model(Tokens):
         if self.args.compile:
             compile_layers(self._net)
         self._list_weights(self._net)
-        self._can_end_turn &= self._net.can_end_turn
+        self.ends_with_eos |= not self._net.can_end_turn
         copy = PlainCopy(self._structure, self.all_weights, self.dtype, device())
         self._scheduler = Scheduler(self.name, copy, min(self.args.max_prompt_length, self.context), self.forced_ids)
         wait_for_ranks()
@@ -220,14 +221,14 @@ class Model(Tokens):
             size, tokens = 0, self.token_budget
         padded = not all(model._net.paths.packed for model in self._group if hasattr(model, "_net"))
         batches = batching.micro_batches(examples, size, tokens, padded, self._alone_from, whole_prompt)
-        if self.borrows_template or not self._can_end_turn:  # A base model ends a reply on the token that it knows.
+        if self.ends_with_eos:
             for batch in batches:
                 batch.labels = batch.labels.masked_fill(batch.labels == self.end_of_turn, self.tokenizer.eos_token_id)
         return batches
 
     @property
     def token_budget(self) -> int:
-        """Of one forward pass."""
+        """The most tokens in a micro-batch."""
         if not self._token_budget:
             loaded = [model for model in self._group if model.all_weights]
             self._token_budget = self.args.micro_batch_tokens or tokens_that_fit(loaded)
@@ -310,7 +311,7 @@ class Model(Tokens):
         prompts, limits = self._to_decode(examples, steps)
         with self._scheduler.open():
             if len(prompts) > 1 and max(map(batching.length, prompts)) + max(limits) >= self._alone_from:
-                raise Mistake(f"under {self.name}'s LongRoPE, long rows would change others; give --eval-batch-size 1")
+                raise Mistake(f"{self.name}'s LongRoPE would let a long row rescale the rest; give --eval-batch-size 1")
             with self._scheduler.decoder(prompts, limits, self._vocabulary) as decoder:
                 yield decoder
 
@@ -368,8 +369,10 @@ def pair_models(teacher: Model, student: Model) -> None:
     if prompts.differs:
         say("The teacher reads each prompt in its own template, followed by the student's tokens of the answer.")
         teacher._prompts = prompts
-    teacher.context -= prompts.extra_tokens
-    teacher._alone_from -= prompts.extra_tokens
+    extra = prompts.extra_tokens(exchanges=0)
+    teacher.context -= extra
+    teacher._alone_from -= extra
+    student.reserved_per_turn = teacher.reserved_per_turn = max(0, math.ceil((prompts.extra_tokens(2) - extra) / 4))
     student.context = min(student.context, teacher.context)
     student._alone_from = min(student._alone_from, teacher._alone_from)
     student._group.append(teacher)
@@ -393,20 +396,23 @@ def check_can_stop(student: Model, teacher: Model, train: Split) -> None:
     ended = [example for example in examples if example.answer[-1:] and example.answer[-1] in student.stop_ids]
     source = "" if ended else " --seqkd --kd-ratio 1"
     row = {"instruction": "What is the capital of France?", "output": "The capital of France is Paris."}
-    chances = []  # at each answer's end: that the teacher stops, that the student does, and that it does so alike
+    chances = []  # at each answer's end
     for example in ended or Encoder(student, DataArgs())(row, False, Counter()):
         batch = Batch([example.with_answer(example.answer)])
         p, q = (model.head(model(batch).hidden[-1:])[0].softmax(-1).cpu() for model in (teacher, student))
         token = teacher.end_token(example)
         chances.append([p[student.stop_ids].sum(), q[student.stop_ids].sum(), q[token : token + 1].sum()])
-    theirs, *ours = on_rank_zero(lambda: torch.tensor(chances).T)
-    stops, stops_alike = (float((chance ** (theirs / theirs.sum())).prod()) for chance in ours)  # geometric means
-    if theirs.mean() > 0.1 and stops < theirs.mean() / 5 and stops_alike < 1e-4:
-        models = shlex.join(["--teacher", teacher.name, "--student", student.name, "--train", *args.train])
+    teacher_stops, on_any, on_teachers_token = on_rank_zero(lambda: torch.tensor(chances).T)
+    weights = teacher_stops / teacher_stops.sum()  # of two geometric means
+    theirs, ours = teacher_stops.mean(), (on_any**weights).prod()
+    # A wordy chat model also stops far less often than its teacher, but it doesn't rule out the teacher's stop token.
+    if theirs > 0.1 and ours < theirs / 5 and (on_teachers_token**weights).prod() < 1e-4:
+        shared = {field.name for kind in (DataArgs, ModelArgs) for field in fields(kind)}
+        command = as_command_line(args, ["teacher", "student", *sorted(shared & args.given)])
         raise Mistake(
             f"the student can't learn to stop with this loss: where an answer ends, it stops with probability "
-            f"{stops:.1g}, and the teacher with {theirs.mean():.2f}. Warm it up with forward KL, and then give "
-            f"--student runs/warm-up/final:\n  kd.py {models}{source} --steps 100 --out runs/warm-up"
+            f"{ours:.1g}, and the teacher with {theirs:.2f}. Warm it up with forward KL, and then give "
+            f"--student runs/warm-up/final:\n  kd.py {command}{source} --steps 100 --out runs/warm-up"
         )
 
 
@@ -433,7 +439,7 @@ class Logits:
     def states(self) -> Tensor:
         """The last hidden states, [N, D]."""
         if self._states is None:
-            raise Mistake(f"{self.model.name} doesn't show us its hidden states")
+            raise Mistake(f"{self.model.name} gives no hidden states before its head")
         return self._states
 
     def at(self, positions: Tensor) -> Logits:
@@ -491,7 +497,11 @@ def launch(main: Callable[[T], None], kind: type[T]) -> None:
     try:
         if "RANK" in os.environ:
             join_ranks()
-        main(parse_flags(kind, description=sys.modules[main.__module__].__doc__))
+        args = parse_flags(kind, description=sys.modules[main.__module__].__doc__)
+        caller = sys._getframe(1).f_globals
+        if caller["__name__"] == "__main__":  # It may be a fork that has patched a script, and runs that one's `main`.
+            vars(args)["launched_by"] = caller.get("__file__")
+        main(args)
     except Mistake as mistake:
         stop(str(mistake), status=2)
     except (RuntimeError, MemoryError, OSError) as error:

@@ -10,7 +10,7 @@ and p_0 the teacher without it, step k of K has three phases:
     torchrun --nproc_per_node 8 promptkd.py --teacher TEACHER --student STUDENT --train rows.jsonl
 
 Shapes: B rows, L tokens, N answer positions, D embedding width, V vocabulary, m soft tokens.
-Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
@@ -38,7 +38,7 @@ except ImportError as error:
     from plainkd import common  # type: ignore[no-redef]
 
 Direction = Literal["forward", "reverse"]
-SOFT = 2**30  # The ids from here on stand for the soft prompt's vectors.
+SOFT = 2**30  # The made-up token id SOFT + i holds the place of the soft prompt's vector i.
 
 
 @dataclass(kw_only=True)
@@ -53,7 +53,7 @@ class Args(common.DistillationArgs):
     exposure_bias: bool = common.flag(False, "report the ExAccErr curve of each --test, or else of the dev rows")
     exposure_samples: int = common.flag(3, "answers per prompt and model for --exposure-bias", low=1)
     schedule: common.Schedule = "constant"
-    full_lr = 5e-5
+    full_lr = 5e-5  # the default of --lr
 
 
 # --- The objective, and the soft prompt ---
@@ -365,7 +365,8 @@ def sample(model: common.Model, examples: Sequence[common.Example], key: Sequenc
     stop_ids = common.to_device(model.stop_ids)
     answers: list[list[int]] = []
     for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
-        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        first = len(answers)
+        tokens = sampling_loop(decoder, uniform[first : first + len(prompts)], stop_ids, args)
         answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
     return answers
 
@@ -416,7 +417,7 @@ def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: f
 
 
 def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights, or only to evaluate them those saved in `folder`, and spread them over the ranks."""
+    """Read a model's weights and spread them over the ranks. Those of a saved `folder` are only evaluated."""
     net = model.read(folder, for_fsdp=args.parallel == "fsdp")
     if args.parallel == "fsdp":  # Each rank keeps a shard of every layer, and gathers the layer for a pass through it.
         mesh = init_device_mesh(common.device().type, (common.world_size(),))

@@ -464,7 +464,7 @@ def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: f
 
 
 def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights, or only to evaluate them those saved in `folder`, and spread them over the ranks."""
+    """Read a model's weights and spread them over the ranks. Those of a saved `folder` are only evaluated."""
     net = model.read(folder, for_fsdp=args.parallel == "fsdp")
     if args.parallel == "fsdp":  # Each rank keeps a shard of every layer, and gathers the layer for a pass through it.
         mesh = init_device_mesh(common.device().type, (common.world_size(),))

@@ -6,7 +6,7 @@ the answer's tokens, -log q(y), as a mean over a step's tokens or, as in CPM-2, 
     torchrun --nproc_per_node 8 seq2seq_ft.py --model google/flan-t5-small --train rows.jsonl --beams 4
 
 Shapes: B rows, W beams, N answer positions, V vocabulary. q is the next-token distribution, and y the true token.
-Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
@@ -52,7 +52,7 @@ class Args(common.SamplingArgs, common.OptimizerArgs):
     metrics: tuple[Extra, ...] = common.flag((), "metrics to add to rougeL, exact_match, accuracy and f1")
     best_metric: BestMetric | None = None  # type: ignore[assignment]
     schedule: common.Schedule = "constant"
-    full_lr = 3e-4
+    full_lr = 3e-4  # the default of --lr
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -402,7 +402,8 @@ def sample(model: common.Model, examples: Sequence[common.Example], key: Sequenc
     stop_ids = common.to_device(model.stop_ids)
     answers: list[list[int]] = []
     for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
-        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        first = len(answers)
+        tokens = sampling_loop(decoder, uniform[first : first + len(prompts)], stop_ids, args)
         answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
     return answers
 
@@ -453,7 +454,7 @@ def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: f
 
 
 def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights, or only to evaluate them those saved in `folder`, and spread them over the ranks."""
+    """Read a model's weights and spread them over the ranks. Those of a saved `folder` are only evaluated."""
     net = model.read(folder, for_fsdp=args.parallel == "fsdp")
     if args.parallel == "fsdp":  # Each rank keeps a shard of every layer, and gathers the layer for a pass through it.
         mesh = init_device_mesh(common.device().type, (common.world_size(),))

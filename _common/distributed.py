@@ -58,6 +58,19 @@ def device() -> torch.device:
     return torch.device("cpu")
 
 
+def prepare_device() -> None:
+    """Refuse a GPU that this torch can't use, and choose the kernels that suit us."""
+    if torch.cuda.device_count() and not torch.cuda.is_available():
+        raise Mistake(
+            f"there is a GPU, but its driver is too old for this torch's CUDA {torch.version.cuda}. Install a torch "
+            "built for an earlier CUDA (see pytorch.org), or to use the CPU, set CUDA_VISIBLE_DEVICES=''"
+        )
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours keep changing.
+    # Partial sums in 16 bits round so much that the probes would reject every fast path.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+
 def to_device(numbers: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A list or an array as a tensor on the device. The host doesn't wait for the GPU's earlier work to send it."""
     tensor = torch.as_tensor(numbers, dtype=dtype)

@@ -4,6 +4,7 @@ import argparse
 import copy
 import math
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from datetime import date
@@ -39,6 +40,16 @@ def declared_flags(kind: type) -> dict[str, Mapping[str, Any]]:
 def option(name: str) -> str:
     """A field's name as it is typed."""
     return "--" + name.replace("_", "-")
+
+
+def as_command_line(args: Any, names: Sequence[str]) -> str:
+    """Some flags as they would be typed."""
+    words = []
+    for name in names:
+        value = getattr(args, name)
+        values = () if value is True else value if isinstance(value, tuple) else [value]
+        words += [option(name), *map(str, values)]
+    return shlex.join(words)
 
 
 def parse_flags(kind: type[T], argv: Sequence[str] | None = None, description: str | None = None) -> T:
@@ -160,6 +171,7 @@ class DataArgs:
 
     def __post_init__(self) -> None:
         self.given = {name for name, value in vars(self).items() if value != getattr(type(self), name, MISSING)}
+        self.has_sampling_limit = False  # whether `max_new_tokens` is what `load_data` derived
         self.upgraded: Row = {}  # `Run` fills it for a run that an earlier release began; see migrate.py
         self.commits: Row = {}  # of the models on the Hub, by name. `Run` records them, and resumes on them.
         _check_format_string("--template", self.template, ("auto", "alpaca", "chat", "cot"))

@@ -1,4 +1,4 @@
-"""How a run of format 1 or 2 becomes one of format 3. Nothing else knows of the older formats.
+"""How a run of format 1 or 2 becomes one of format 3.
 
 Only config.json is rewritten. The run keeps its files, its flags and its number of steps, and reads its rows by
 today's rules. tests/stored/ has runs that the releases themselves wrote.

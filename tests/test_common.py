@@ -31,8 +31,8 @@ import common
 import kd
 import promptkd
 import sft
-from examples.forks import minillm
 from _common.model.forward import Paths
+from examples.forks import minillm
 
 EXAMPLES = examples_of(random_rows(5))
 

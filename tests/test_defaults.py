@@ -1,7 +1,9 @@
 """Default flags give the right experiment: one way to evaluate, and a base student that learns to stop."""
 
 import json
+import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -128,11 +130,15 @@ def test_the_student_takes_its_teachers_template_and_stops(tiny, chat_teacher, c
     out = run(kd, tmp_path / "run", teacher=chat_teacher, student=tiny("llama", spell={}), **flags)
     assert transformers.AutoTokenizer.from_pretrained(out / "final").chat_template == TEMPLATE
     assert chats(out / "final") == ["Blue.", "Green."]
+    again = run(sft, tmp_path / "again", model=out / "final", test=colours, **WHOLE)
+    assert results(again)["colours"]["loss"] < 0.1  # Its replies still end on the token that it has learnt.
 
 
 def test_a_student_without_a_teacher_takes_them_from_the_store(tiny, chat_teacher, colours, tmp_path):
     flags = {"student": tiny("llama", spell={}), "train": colours, "store": tmp_path / "store"} | WHOLE
     run(stored_kd, tmp_path / "first", teacher=chat_teacher, only_store=True, **flags)
+    with pytest.raises(common.Mistake, match="can't learn to stop"):
+        run(stored_kd, tmp_path / "refused", loss="reverse_kl", **flags)
     out = run(stored_kd, tmp_path / "run", steps=60, lr=1e-2, save_every=0, **flags)
     assert chats(out / "final") == ["Blue.", "Green."]
 
@@ -206,12 +212,68 @@ def test_a_student_that_cannot_stop_is_refused(chat_teacher, endless_student, co
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
-def test_the_warm_up_that_the_refusal_gives_is_enough(chat_teacher, endless_student, colours, tmp_path, monkeypatch):
+def test_the_warm_up_that_the_refusal_gives_is_enough(chat_teacher, endless_student, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    flags = {"teacher": chat_teacher, "train": colours, "steps": 1} | WHOLE
+    rows = write_rows(tmp_path / "rows.jsonl", [{"q": row["instruction"], "output": row["output"]} for row in COLOURS])
+    flags = {"teacher": chat_teacher, "train": rows, "columns": "instruction=q", "steps": 1} | WHOLE
     with pytest.raises(common.Mistake) as refusal:
         run(promptkd, "refused", student=endless_student, **flags)
     script, *words = str(refusal.value).splitlines()[-1].split()
     assert script == "kd.py"
     kd.main(common.parse_flags(kd.Args, [*words, "--lr", "0.01", "--steps", "40", "--save-every", "0"]))
     assert metrics(run(promptkd, "run", student=Path("runs/warm-up/final"), **flags), "hit_limit") == [0]
+
+
+# --- What is trained and what is evaluated ---
+
+
+def chat(*texts):
+    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]}
+
+
+def test_a_wordy_teacher_has_room_for_a_long_conversation(tiny, tmp_path):
+    wordy = TEMPLATE.replace("turn.role[0]", "turn.role * 2")
+    teacher, student = (tiny(spell={"chat_template": t}, max_position_embeddings=200) for t in (wordy, TEMPLATE))
+    flags = {"teacher": teacher, "student": student, "train": write_rows(tmp_path / "a.jsonl", [chat(*"ab" * 12)])}
+    with pytest.raises(common.Mistake, match="the context of .* would cost"):
+        run(kd, tmp_path / "refused", **flags | WHOLE)
+    assert metrics(run(kd, tmp_path / "run", steps=1, max_prompt_length=200, max_new_tokens=None, **flags), "tokens")
+
+
+def data_of(tiny, tmp_path, **flags):
+    args = common.Args(**flags)
+    model = common.Model(tiny(spell={}), args)
+    return common.load_data(args, common.Encoder(model, args), tmp_path / "scratch"), model, args
+
+
+def test_no_turn_of_a_conversation_trains_on_a_test_prompt(tiny, tmp_path):
+    (tmp_path / "all").mkdir()
+    write_rows(tmp_path / "all/a.jsonl", [chat("q", "a", "more", "b"), chat("other", "c")])
+    test = write_rows(tmp_path / "all/b.jsonl", [chat("q", "a")])
+    data, *_ = data_of(tiny, tmp_path, train=(f"{tmp_path}/all/*.jsonl",), test=(test,))
+    assert [example.references for example in data.train] == [["c"]] and not data.tests["b"].trained_on
+
+
+def test_best_is_not_picked_on_test_prompts(tiny, tmp_path):
+    rows = random_rows(60)
+    train = (write_rows(tmp_path / "a.jsonl", rows),)
+    first, *others = [example.text for example in data_of(tiny, tmp_path, train=train)[0].dev]
+    test = (write_rows(tmp_path / "b.jsonl", [{"prompt": first, "completion": "a"}]),)
+    assert [example.text for example in data_of(tiny, tmp_path, train=train, test=test)[0].dev] == others
+
+
+def test_the_sampling_limit_truncates_no_rows_that_a_fork_reads_later(tiny, rows, tmp_path):
+    _, model, args = data_of(tiny, tmp_path, train=(rows,))
+    long = write_rows(tmp_path / "long.jsonl", [{"prompt": "p", "completion": "x" * 450}])
+    split = common.load_split("test", [long], common.Encoder(model, args), args, tmp_path / "scratch")
+    assert (args.max_new_tokens, len(split[0].answer), split.limit) == (256, 451, 902)
+
+
+def test_a_fork_that_patches_a_script_gets_a_folder_of_its_own(tiny, rows, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        sys, "argv", ["mine.py", "--model", tiny(), "--train", rows, "--steps", "1", "--eval-every", "0"]
+    )
+    Path("mine.py").write_text("import common, sft\ncommon.launch(sft.main, sft.Args)\n")
+    runpy.run_path("mine.py", run_name="__main__")
+    assert [folder.name.partition("-")[0] for folder in Path("runs").iterdir()] == ["mine"]

@@ -14,8 +14,8 @@ from helpers import (
 from torch.testing import assert_close
 
 import common
-from _common.model.packed_attention import PackedRows, attention
 from _common.model.chunked_logits import Head
+from _common.model.packed_attention import PackedRows, attention
 
 EXAMPLES = examples_of(random_rows(5))
 

@@ -44,8 +44,9 @@ def refused_then_accepted(folder, message, **flags):
     """The lengths that the refusal names must end it."""
     with pytest.raises(common.Mistake, match=message) as refusal:
         load_data(folder, **flags)
-    prompt, answer = re.search(r"--max-prompt-length (\d+) --max-new-tokens (\d+)", str(refusal.value)).groups()
-    load_data(folder, max_prompt_length=int(prompt), max_new_tokens=int(answer), **flags)
+    context = int(re.search(r"--max-prompt-length (\d+)$", str(refusal.value))[1])
+    load_data(folder, max_prompt_length=context, **flags)
+    load_data(folder, max_prompt_length=context // 2, max_new_tokens=context // 2, **flags)
 
 
 def test_a_context_that_costs_over_a_twentieth_of_the_answer_tokens_is_refused(tmp_path):

@@ -232,7 +232,7 @@ def _describe(value: Any) -> Any:
     code = [[kind.__qualname__, sha256(inspect.getfile(kind))] for kind in type(value).__mro__[:-1]]
     if isinstance(value, Tokens):  # The tokenizer's pickle is only hashed, and never loaded.
         tokenizer = hashlib.sha256(pickle.dumps(value.tokenizer)).hexdigest()
-        return [code, value.name, value.seq2seq, value.stop_ids, value.context, tokenizer]
+        return [code, value.name, value.seq2seq, value.stop_ids, value.context, value.reserved_per_turn, tokenizer]
     if is_dataclass(value) or is_pure(value):
         return [code, vars(value)]
     raise TypeError(type(value))

@@ -38,7 +38,9 @@ class Encoder:
     needs_prompt: bool = False  # refuse rows of plain text
 
     def __post_init__(self) -> None:
-        self.args = copy.copy(self.args)  # `load_data` will put the sampling limit into the script's own.
+        self.args = copy.copy(self.args)  # `load_data` puts the sampling limit into the script's own.
+        if self.args.has_sampling_limit:
+            self.args.max_new_tokens = UNLIMITED
 
     def __call__(self, row: Row, training: bool, notes: Counter[str]) -> list[Example]:
         """The row's examples: one, or none if it is dropped, or a long text's pieces. `notes` counts the losses."""
@@ -69,11 +71,13 @@ class Encoder:
         notes[TOTAL] += total
 
         if not self._fits(example):
-            cause = "the context" if self._longest_prompt < self.args.max_prompt_length else "--max-prompt-length"
+            cause = (
+                "the context" if self._longest_prompt(example) < self.args.max_prompt_length else "--max-prompt-length"
+            )
             kept = 0
             if not training or self.model.seq2seq:
                 notes[f"with the prompt's middle removed to fit {cause}"] += 1
-                room = self.model.context if self.model.seq2seq else self.model.context * 3 // 4
+                room = max(1, self._longest_prompt(example) if self.model.seq2seq else self.model.context * 3 // 4)
                 remove_middle(example, room if cause == "the context" else self.args.max_prompt_length)
             elif shorter := self._first_turns(composed):
                 notes[f"truncated at a turn to fit {cause}"] += 1
@@ -83,11 +87,11 @@ class Encoder:
                 notes[f"dropped for a prompt that doesn't fit {cause}"] += 1
             if cause == "the context":
                 notes[LOST_TO_CONTEXT] += total - kept
-            if not self._fits(example):
+            if training and not self._fits(example):
                 return []
 
         capped = min(len(example.answer), self.args.max_new_tokens)
-        length = min(capped, self.model.room_after(example))
+        length = min(capped, max(1, self.model.room_after(example)))
         if length < len(example.answer):
             notes["with the answer truncated"] += 1
             notes[LOST_TO_CONTEXT] += capped - length if learns else round((capped - length) / capped)
@@ -98,13 +102,12 @@ class Encoder:
         notes[KEPT] += _tokens_with_loss(example) * learns
         return [example]
 
-    @property
-    def _longest_prompt(self) -> int:
+    def _longest_prompt(self, example: Example) -> int:
         """In a decoder it must leave room for a token of the answer."""
-        return min(self.args.max_prompt_length, self.model.context - (not self.model.seq2seq))
+        return min(self.args.max_prompt_length, self.model.context_for(example) - (not self.model.seq2seq))
 
     def _fits(self, example: Example) -> bool:
-        return len(example.prompt) + len(example.cue) <= self._longest_prompt
+        return len(example.prompt) + len(example.cue) <= self._longest_prompt(example)
 
     def _first_turns(self, whole: Composed) -> Composed | None:
         """A conversation as far as its last reply whose prompt fits, which becomes the answer."""
@@ -113,7 +116,7 @@ class Encoder:
         others = without(standard, "messages", "instruction", "input", "system", "history", "value")
         for number, places in reversed(whole.replies.items()):
             reply = turns[number]
-            if places.start > self._longest_prompt or is_empty(reply):
+            if places.start > min(self.args.max_prompt_length, self.model.context) or is_empty(reply):
                 continue
             reading = Reading({"messages": turns[:number]} | others, [reply["content"]], reply)
             composed = compose(reading, self.model)

@@ -125,20 +125,25 @@ def _is_filled(value: Any) -> bool:
     return value is not None and str(value).strip() not in ("", "[]", "{}")
 
 
-def prompt_text(row: Row, args: DataArgs) -> str:
-    """What makes two rows the same question, whatever the template, the tokenizer and the maximum lengths."""
+def prompt_parts(row: Row, args: DataArgs) -> list[str]:
+    """What makes two rows the same question, whatever the template, the tokenizer and the maximum lengths.
+
+    A conversation has a part for each reply: the text since the reply before, that one included.
+    """
     if "query" in row and not row.keys().isdisjoint(("document", "pos", "neg")):
-        return str(row["query"]).strip()
+        return [str(row["query"]).strip()]
     names = sorted(set(template_fields(args.template))) or _ASKING_FIELDS
-    parts = [row.get(name) for name in names]
+    parts = [[row.get(name) for name in names]]
     conversation = row.get("messages") or row.get("conversations") or row.get("prompt")
     if messages.is_conversation(conversation) and not template_fields(args.template):
         with suppress(Mistake):  # Encoding the row will name it.
             turns = messages.read_turns(conversation)
-            asked = turns[:-1] if turns[-1]["role"] == "assistant" else turns
-            parts = [row.get("system"), *(turn["content"] for turn in asked)]
-    texts = [" ".join(str(part).split()) for part in parts if _is_filled(part)]
-    return " ".join(texts) or str(row.get("text") or row.get("source") or row).strip()
+            parts = [[row.get("system")]]
+            for turn in turns[:-1] if turns[-1]["role"] == "assistant" else turns:
+                parts += [[]] * (turn["role"] == "assistant")
+                parts[-1].append(turn["content"])
+    texts = [" ".join(" ".join(map(str, filter(_is_filled, part))).split()) for part in parts]
+    return texts if any(texts) else [str(row.get("text") or row.get("source") or row).strip()]
 
 
 def _read_layout(row: Row, args: DataArgs, needs_answer: bool) -> Reading:

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import compress, islice
@@ -19,11 +19,12 @@ from ..errors import Mistake, blame
 from ..flags import UNLIMITED, Args, DataArgs, RunArgs
 from ..format_strings import formatted_fields
 from ..migrate import held_out_before
+from ..types import Row
 from .arrow_cache import NumberedRow, examples_file, model_of, read_example
 from .batch import Example
 from .encode import Encode
 from .files import all_files, fingerprint_files, name_tests, read_rows, renames
-from .layouts import prompt_text
+from .layouts import prompt_parts
 from .stats import refuse, say_lengths, say_summary
 
 _SAMPLES = Path(__file__).parents[2] / "examples"
@@ -110,21 +111,22 @@ def load_data(args: Args, encode: Encode, scratch: Path, sample: str = "instruct
         if model and variable not in str(model.tokenizer.chat_template):
             warn(f"--chat-variables {variable} does nothing for {model.name}, whose chat template doesn't read it")
 
-    division = _Division(args, sources, encode, scratch)
-    tests = {name: division.evaluated("test", file) for name, file in name_tests(args).items()}
-    dev = division.evaluated("dev", args.dev) if args.dev else None
+    splitter = _Splitter(args, sources, encode, scratch)
+    tests = {name: splitter.evaluated("test", file) for name, file in name_tests(args).items()}
+    dev = splitter.evaluated("dev", args.dev) if args.dev else None
     if not sources:
         train = Split(datasets.Dataset.from_dict({}), np.arange(0), "")
         dev, tests = None, {"dev": dev} | tests if dev else tests
     else:
-        train = division.train()
+        train = splitter.train()
         if not args.dev and args.eval_every != 0:
-            train, dev = division.hold_out(train)
+            train, dev = splitter.hold_out(train)
         if model:
             model.learns(train[0])
 
     data = Data(train, dev or None, {name: split for name, split in tests.items() if split})
     limits = [split.limit for split in (train, dev, *tests.values()) if split]
+    args.has_sampling_limit |= args.max_new_tokens == UNLIMITED
     args.max_new_tokens = max(limits, default=1)
     return data
 
@@ -159,7 +161,7 @@ def _load(
 ) -> Split:
     """`choose` gives a mask over the rows of the sources, and `chosen_by` is all else that it depends on.
 
-    `split` is the one to read from a data set, if that isn't `name`. A choice of no evaluated rows is no mistake.
+    `split` is the one to read from a data set, if that isn't `name`.
     """
     split = _HUB_SPLITS[split or name]
     limit = args.train_limit if name == "train" else args.eval_limit
@@ -178,7 +180,7 @@ def _load(
         content = fingerprint_files(files)
         key = None if content is None or chosen_by is None else [content, chosen_by, split, args]
         path, summary = examples_file(name, rows, key, encode, scratch)
-        is_chosen = choose and name != "train"  # The training rows decide whether the model suits their file.
+        is_chosen = choose and name != "train"  # Held-out rows may be none, and are too few to refuse a file by.
         if summary.kept or not is_chosen:
             say_summary(name, files, summary, None if is_chosen else model_of(encode), args)
         return path, summary.digest
@@ -195,19 +197,27 @@ def _load(
 
 def _sampling_limit(table: datasets.Dataset, args: DataArgs) -> int:
     """Twice the length that 99% of the references keep within. It depends on no other split, and on no script."""
-    if args.max_new_tokens < UNLIMITED:
+    if args.max_new_tokens < UNLIMITED and not args.has_sampling_limit:
         return args.max_new_tokens
     lengths = table.data.column("answer_tokens").to_numpy()
-    if not lengths.any() or {"messages", "value"} <= read_example(table, 0).row.keys():  # A bare value is no guide.
+    usual = int(np.percentile(lengths[lengths > 0], 99, method="inverted_cdf")) if lengths.any() else 0
+    has_value = usual and ("value" in read_example(table, 0).row or getattr(args, "answer", None) not in (None, "text"))
+    if not usual or (has_value and usual <= 12):  # A bare value says nothing of the reasoning before it.
         return 2048
-    return max(256, 2 * int(np.percentile(lengths[lengths > 0], 99, method="inverted_cdf")))
+    return max(256, 2 * usual)
 
 
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), signed=True)
+def _hashes_so_far(texts: Iterable[str]) -> list[int]:
+    """Of the first text, of the first two, and so on."""
+    digest = hashlib.blake2b(digest_size=8)
+    hashes = []
+    for text in texts:
+        digest.update(text.encode(errors="replace"))
+        hashes.append(int.from_bytes(digest.digest(), signed=True))
+    return hashes
 
 
-class _Division:
+class _Splitter:
     """Which rows are trained on and which are evaluated. It reads the files, and never the tokens made of them."""
 
     def __init__(self, args: Args, train: Sequence[str], encode: Encode, scratch: Path) -> None:
@@ -219,24 +229,35 @@ class _Division:
         self._evaluated += [(file, "validation") for file in all_files(filter(None, [args.dev]), "validation")]
 
     def _is_trained_on(self, file: str) -> bool:
-        """The very same file for both is taken as meant. One name of a data set stands for two of its splits."""
-        return Path(file).is_file() and os.path.realpath(file) in map(os.path.realpath, self._train_files)
+        """A file that --train names too is taken as meant, but not one that its folder or glob happens to hold."""
+        return Path(file).is_file() and os.path.realpath(file) in map(os.path.realpath, self._train)
 
-    def _hashes(self, file: str, split: str) -> np.ndarray:
-        """For each row, a hash of its prompt and a hash of all its values: [rows, 2]."""
+    def _hashes(self, file: str, split: str, watched: Set[int] = frozenset()) -> np.ndarray:
+        """For each row: a hash of its prompt, a hash of its values, and whether it answers a `watched` prompt."""
+
+        def described(row: Row) -> tuple[int, int, bool]:
+            prompts = _hashes_so_far(prompt_parts(row, self._args))
+            values = " ".join(sorted(filter(None, map(_text, row.values()))))
+            return prompts[-1], _hashes_so_far([values])[0], not watched.isdisjoint(prompts)
+
         rows = with_progress(read_rows([file], self._args, split), "reading rows")
-        texts = ((prompt_text(row, self._args), sorted(filter(None, map(_text, row.values())))) for _, row in rows)
-        return np.fromiter(((_hash(prompt), _hash(" ".join(values))) for prompt, values in texts), (np.int64, 2))
+        return np.fromiter((described(row) for _, row in rows), (np.int64, 3))
 
     @cached_property
     def _train_hashes(self) -> list[np.ndarray]:
-        return [self._hashes(file, "train") for file in self._train_files]
+        others = [self._hashes(file, split) for file, split in self._evaluated if not self._is_trained_on(file)]
+        watched = {prompt for hashes in others for prompt in hashes[:, 0].tolist()}
+        return [self._hashes(file, "train", watched) for file in self._train_files]
 
     @cached_property
     def _train_prompts(self) -> np.ndarray:
         return np.concatenate(self._train_hashes)[:, 0]
 
-    def _held_out(self, _: Counter[str]) -> np.ndarray:
+    @cached_property
+    def _is_evaluated(self) -> np.ndarray:
+        return np.concatenate(self._train_hashes)[:, 2] > 0
+
+    def _held_out(self) -> np.ndarray:
         """A twentieth of each file's different prompts: those whose first rows have the lowest hashes."""
         held: list[int] = []
         for hashes in self._train_hashes if not self._args.dev and self._args.eval_every != 0 else ():
@@ -246,20 +267,21 @@ class _Division:
         return np.isin(self._train_prompts, held)
 
     def _trainable(self, notes: Counter[str]) -> np.ndarray:
-        held = self._held_out(notes)
-        evaluated = [self._hashes(file, split) for file, split in self._evaluated if not self._is_trained_on(file)]
-        shared = np.isin(self._train_prompts, [prompt for hashes in evaluated for prompt in hashes[:, 0].tolist()])
-        notes["held out as dev rows"] += int(held.sum())
-        notes["left out since --dev or --test has the prompt"] += int((shared & ~held).sum())
-        return ~held & ~shared
+        held = self._held_out()
+        notes["held out as dev rows"] += int((held & ~self._is_evaluated).sum())
+        notes["left out since --dev or --test has the prompt"] += int(self._is_evaluated.sum())
+        return ~held & ~self._is_evaluated
+
+    def _load_from_train(self, name: str, choose: Callable[[Counter[str]], np.ndarray]) -> Split:
+        others = on_rank_zero(lambda: fingerprint_files(file for file, _ in self._evaluated))
+        same = [self._is_trained_on(file) for file, _ in self._evaluated]
+        chosen_by = others and [others, same, bool(self._args.dev)]
+        return self._load(name, self._train, choose=choose, chosen_by=chosen_by, split="train")
 
     def train(self) -> Split:
         if self._args.upgraded or (not self._evaluated and self._args.eval_every == 0):
             return self._load("train", self._train)
-        others = on_rank_zero(lambda: fingerprint_files(file for file, _ in self._evaluated))
-        same = [self._is_trained_on(file) for file, _ in self._evaluated]
-        chosen_by = others and [others, same, bool(self._args.dev)]
-        return self._load("train", self._train, choose=self._trainable, chosen_by=chosen_by)
+        return self._load_from_train("train", self._trainable)
 
     def hold_out(self, train: Split) -> tuple[Split, Split]:
         if self._args.upgraded:
@@ -270,7 +292,7 @@ class _Division:
             dev = replace(train, order=train.order[held & is_certain][:count])
             train = replace(train, order=train.order[~held])
         else:
-            dev = self._load("dev", self._train, choose=self._held_out, chosen_by="held out", split="train")
+            dev = self._load_from_train("dev", lambda _: self._held_out() & ~self._is_evaluated)
         if not dev:
             say("No rows can be held out, so there are no dev metrics, and --test is evaluated with final/.")
         return train, dev

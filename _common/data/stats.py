@@ -8,7 +8,7 @@ import numpy as np
 
 from ..distributed import say, warn
 from ..errors import Mistake
-from ..flags import DataArgs
+from ..flags import UNLIMITED, DataArgs
 from .arrow_cache import UNSPELT, Summary, read_example
 from .batch import marked_text
 from .encode import KEPT, LOST_TO_CONTEXT, TOTAL, UNREAD
@@ -38,13 +38,11 @@ def say_summary(name: str, files: Sequence[str], summary: Summary, model: Tokens
     for field in [note.removeprefix(UNREAD) for note in notes if note.startswith(UNREAD)]:
         ways = f"Name it in --template or --target, hide it with --columns unused_{field}={field}, or remove it"
         refuse(f"{listed}: the field {field!r} holds a part of the task, and the model would not get it. {ways}", args)
-    if model and notes[LOST_TO_CONTEXT] > notes[TOTAL] / 20:
-        prompt = model.context if model.seq2seq else model.context // 2
-        answer = model.context if model.seq2seq else model.context - prompt
+    if model and notes[LOST_TO_CONTEXT] > notes[TOTAL] / 20 and not model.context <= args.max_prompt_length < UNLIMITED:
         share = f"{notes[LOST_TO_CONTEXT] / notes[TOTAL]:.0%} of the {'answer tokens' if notes[KEPT] else 'rows'}"
         problem = f"{listed}: the context of {model.context:,} tokens would cost {share}"
-        accept = f"--max-prompt-length {prompt} --max-new-tokens {answer}"
-        refuse(f"{problem}. Take a model with a longer one, or accept the loss with lengths that fit: {accept}", args)
+        ways = "Take a model with a longer one, give a --max-prompt-length and --max-new-tokens that fit it together"
+        refuse(f"{problem}. {ways}, or accept the loss as it is: --max-prompt-length {model.context}", args)
     if model and notes[UNSPELT] > summary.kept / 20:
         problem = f"{listed}: the tokenizer of {model.name} can't spell {notes[UNSPELT]:,} of {summary.kept:,} rows"
         refuse(f"{problem}, whose characters become {model.tokenizer.unk_token}. Take a model that has them", args)

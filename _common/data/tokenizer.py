@@ -47,14 +47,13 @@ def _choose_tokenizer(own: str, args: Args, trained: bool) -> Any:
     return tokenizer
 
 
-def _configured_ends(name: str, base: str, commits: Row) -> list[int]:
-    """The tokens at which transformers' own sampling would stop."""
+def _generation_config(name: str, base: str, commits: Row) -> Any:
+    """It has the tokens at which transformers' own sampling would stop."""
     source, revision = at_commit(name if Path(name, "generation_config.json").exists() else base, commits)
     for file in ("generation_config.json", "config.json"):
         with suppress(OSError, ValueError, TypeError):
-            ends = transformers.GenerationConfig.from_pretrained(source, file, revision=revision).eos_token_id
-            return [ends] if isinstance(ends, int) else list(ends or [])
-    return []
+            return transformers.GenerationConfig.from_pretrained(source, file, revision=revision)
+    return transformers.GenerationConfig()
 
 
 class Tokens:
@@ -70,6 +69,7 @@ class Tokens:
         self.tokenizer_source = args.tokenizer or own or base
         self.tokenizer = tokenizer = _choose_tokenizer(own or base, args, trained)
         self.context = UNLIMITED  # tokens that a row may have; in an encoder-decoder, its prompt and its answer each
+        self.reserved_per_turn = 0  # of those, for a teacher whose template is wordier
         self.borrows_template = False  # from its teacher
         self.learnt_template: str | None = tokenizer.chat_template  # to be saved with it
 
@@ -83,8 +83,11 @@ class Tokens:
 
         # The generation config's ids may be those of another vocabulary than that of --tokenizer.
         known = tokenizer.added_tokens_decoder if args.tokenizer else range(len(tokenizer))
-        ends = [end for end in _configured_ends(name, base, args.commits) if end in known]
-        self._configured_ends = [tokenizer.eos_token_id, *ends]
+        generation = _generation_config(name, base, args.commits)
+        ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+        self._configured_ends = [tokenizer.eos_token_id, *(end for end in ends if end in known)]
+        # A base model that got a chat template ends its replies on the token that it knows, also once it is saved.
+        self.ends_with_eos: bool = getattr(generation, "ends_replies_with_eos", False)
         self._read_template()
         roles = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
         self._not_text = [getattr(tokenizer, f"{role}_token_id") for role in roles]
@@ -110,7 +113,7 @@ class Tokens:
         """Take a teacher's chat template if this model has none, and stop on its stop tokens too."""
         if chat_template and not self.tokenizer.chat_template:
             self.tokenizer.chat_template = self.learnt_template = chat_template
-            self.borrows_template = True
+            self.borrows_template = self.ends_with_eos = True
             self._read_template()
             say(f"{self.name} has no chat template, so it takes its teacher's.")
         self.stop_ids = sorted(token for token in {*self.stop_ids, *stop_ids} if token < len(self.tokenizer))
@@ -140,9 +143,13 @@ class Tokens:
             after = self.tokenizer.decode(self.prompt_end_ids if self.seq2seq else [])
             self.learnt_template = OURS + literal(before) + ours + literal(after)
 
+    def context_for(self, example: Example) -> int:
+        turns = len(example.row.get("messages", ())) + 2 * len(example.row.get("history", ()))
+        return self.context - self.reserved_per_turn * turns
+
     def room_after(self, example: Example) -> int:
         """How many tokens of an answer the context has room for."""
-        return self.context if self.seq2seq else self.context - len(example.prompt) - len(example.cue)
+        return self.context if self.seq2seq else self.context_for(example) - len(example.prompt) - len(example.cue)
 
     def sampling_limit(self, example: Example) -> int:
         """The most tokens that may be sampled after this prompt."""

@@ -12,7 +12,7 @@ import torch
 
 from ..data.splits import Data
 from ..distributed import device, say, world_size
-from ..flags import Args, option
+from ..flags import Args, as_command_line
 from .chunked_logits import CHUNK_LOGITS
 from .load import compute_dtype
 
@@ -300,16 +300,9 @@ def _advice(plan: Plan) -> str:
             changed = plan.but(**change)
             if changed.fits():
                 size = changed.peak().total() / _GIB
-                return f"It won't fit as it is. With {_as_flags(change, plan.args)} it takes {size:.1f} GiB."
+                flags = as_command_line(changed.args, [key for key in change if change[key] != getattr(plan.args, key)])
+                return f"It won't fit as it is. With {flags} it takes {size:.1f} GiB."
     return "It won't fit. Use more --gpus or --tune lora, or lower --max-prompt-length and --max-new-tokens."
-
-
-def _as_flags(change: dict[str, Any], args: Args) -> str:
-    words = []
-    for name, value in change.items():
-        if value != getattr(args, name):
-            words.append(option(name) if value is True else f"{option(name)} {value}")
-    return " ".join(words)
 
 
 def estimate_memory(data: Data, *models: Any, samples: bool = False, pairs: bool = False) -> None:

@@ -51,7 +51,8 @@ FLASH_LIMITS = "it takes only 16-bit heads of 8, 16, ... 256, and no soft cap"
 def flash_takes(q: Tensor, v: Tensor, options: Row) -> bool:
     size = q.shape[-1]
     usual_heads = size == v.shape[-1] and size in range(8, 257, 8)
-    return usual_heads and v.dtype.itemsize == 2 and not options.get("softcap")
+    lacks_backward = size > 192 and options.get("dropout")  # On a 4090 or an L40S, that kernel silently does nothing.
+    return usual_heads and v.dtype.itemsize == 2 and not options.get("softcap") and not lacks_backward
 
 
 def flash(

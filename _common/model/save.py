@@ -169,6 +169,7 @@ def _greedy_settings(net: Network, model: Tokens) -> Row:
         settings["forced_bos_token_id"] = model.forced_ids[0]
     if 1 < model.args.max_new_tokens < UNLIMITED:  # It is 1 in a run that has no rows.
         settings["max_new_tokens"] = min(model.args.max_new_tokens, model.context)
+    settings["ends_replies_with_eos"] = model.ends_with_eos or None
     settings["repetition_penalty"] = getattr(model.args, "repetition_penalty", 1.0)
     return {key: value for key, value in settings.items() if value is not None}
 

@@ -50,9 +50,9 @@ def copy_of(entry: Row, out: Path) -> Path:
 
 
 def find_code(script: str, args: Args, caller: str | None) -> Code | None:
-    """The file that made the run or that declares its flags. A notebook has neither."""
+    """The file that was launched, that made the run or that declares its flags. A notebook has none."""
     found = []
-    for file in filter(None, [caller, _declaring_file(type(args))]):
+    for file in filter(None, [getattr(args, "launched_by", None), caller, _declaring_file(type(args))]):
         with suppress(OSError):
             found.append(Code(Path(file).name, Path(file).read_bytes()))
     # A fork may import either `main` or `Args` from its script. Then the other file is the fork.
@@ -78,7 +78,7 @@ class Source(Protocol):
 
 
 class Config:
-    """What this process was asked to do, beside what its folder records. Only rank 0 goes beyond making one."""
+    """What this process was asked to do, beside what its folder records. Only rank 0 calls its methods."""
 
     def __init__(self, script: str, args: Args, code: Code | None) -> None:
         self.script = script

@@ -67,7 +67,7 @@ class Run:
         with ExitStack() as cleanup:
             cleanup.enter_context(self._signals.handled())
             self.scratch, settled = on_rank_zero(partial(self._open, cleanup))
-            cleanup.callback(vars(self.args).update, dict(vars(self.args)))  # They may serve another run.
+            cleanup.callback(vars(self.args).update, dict(vars(self.args)))  # The caller's flags are put back.
             vars(self.args).update(settled)
             self._log = Log(self.out)
             self._checkpoints = Checkpoints(self.out, self._log)

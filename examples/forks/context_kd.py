@@ -10,7 +10,7 @@ arXiv 2601.19897) and OPSD (Zhao et al., arXiv 2601.18734).
     torchrun --nproc_per_node 8 context_kd.py --student MODEL --train rows.jsonl --teacher-system "Answer in French."
 
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
-Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
@@ -51,7 +51,7 @@ class Args(common.DistillationArgs):
     kd_temperature: float = common.flag(1.0, "T, which divides both logits", low=1e-6)
     beta: float = common.flag(0.5, "jsd: the teacher's weight in the mixture; 0 is forward KL, 1 reverse", high=1)
     skip_tokens: int = common.flag(0, "how many of an answer's first tokens carry no loss")
-    full_lr = 2e-5
+    full_lr = 2e-5  # the default of --lr
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -318,7 +318,7 @@ def main(args: Args) -> None:
             metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
             run.log(step, metrics)
             if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, teacher, data.dev, args)
+                scores, predictions = evaluate(student, teacher, data.dev, args, args.best_metric != "loss")
                 run.report_dev(step, scores, predictions, args.best_metric, student.save)
             run.checkpoint(step)
         run.save_final(student.save)
@@ -335,7 +335,7 @@ def main(args: Args) -> None:
 
 
 def evaluate(
-    student: common.Model, teacher: Teacher | None, split: common.Split, args: Args
+    student: common.Model, teacher: Teacher | None, split: common.Split, args: Args, generate: bool = True
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """Cross-entropy on the references, and the metrics of the student's answers. It reads no context."""
 
@@ -344,7 +344,7 @@ def evaluate(
             lambda s, y: {"loss": F.cross_entropy(s, y, reduction="none")}, student(batch), batch.labels
         )
 
-    scores, predictions = common.evaluate(student, split, sums, sample, args)
+    scores, predictions = common.evaluate(student, split, sums, sample if generate else None, args)
     if teacher and args.best_metric == "divergence":
         scores |= own_divergence(student, teacher, split, args)
     return scores, predictions
@@ -437,7 +437,8 @@ def sample(model: common.Model, examples: Sequence[common.Example], key: Sequenc
     stop_ids = common.to_device(model.stop_ids)
     answers: list[list[int]] = []
     for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
-        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        first = len(answers)
+        tokens = sampling_loop(decoder, uniform[first : first + len(prompts)], stop_ids, args)
         answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
     return answers
 

@@ -9,7 +9,7 @@ With q the student's next-token distribution:
     torchrun --nproc_per_node 8 cross_tokenizer.py --teacher TEACHER --student STUDENT --train rows.jsonl
 
 Shapes: B rows, N the student's answer positions, V its vocabulary and W the teacher's. s is [N, V], and t [N, W].
-Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
@@ -105,7 +105,7 @@ class Link:
 
 
 def align(ours: Sequence[int], theirs: Sequence[int], offset: int, bridge: Bridge) -> list[Link]:
-    """Two spellings of one text. The teacher's has an stop token, and begins at its position `offset`."""
+    """Two spellings of one text. The teacher's has a stop token, and begins at its position `offset`."""
     words = [bridge.theirs[token] for token in theirs]
     text = b"".join(words)
     starts = [0, *accumulate(map(len, words))]
@@ -461,7 +461,8 @@ def sample(model: common.Model, examples: Sequence[common.Example], key: Sequenc
     stop_ids = common.to_device(model.stop_ids)
     answers: list[list[int]] = []
     for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
-        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        first = len(answers)
+        tokens = sampling_loop(decoder, uniform[first : first + len(prompts)], stop_ids, args)
         answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
     return answers
 

@@ -11,7 +11,7 @@ With p the teacher's next-token distribution and q the student's:
     torchrun --nproc_per_node 8 distillm.py --teacher TEACHER --student STUDENT --train rows.jsonl --method distillm2
 
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
-Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
@@ -386,7 +386,8 @@ def sample(model: common.Model, examples: Sequence[common.Example], key: Sequenc
     stop_ids = common.to_device(model.stop_ids)
     answers: list[list[int]] = []
     for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
-        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        first = len(answers)
+        tokens = sampling_loop(decoder, uniform[first : first + len(prompts)], stop_ids, args)
         answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
     return answers
 

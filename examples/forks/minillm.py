@@ -11,7 +11,7 @@ likelier the teacher p finds the rest of the answer than the student q does. Tra
     torchrun --nproc_per_node 8 minillm.py --teacher TEACHER --student STUDENT --train rows.jsonl --batch-size 64
 
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
-Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
@@ -52,7 +52,7 @@ class Args(common.DistillationArgs):
     warmup: float = 0.02
     weight_decay: float = 1e-6
     betas: tuple[float, float] = (0.9, 0.95)
-    full_lr = 5e-6
+    full_lr = 5e-6  # the default of --lr
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,7 +10,7 @@ The first command writes the store, lets the teacher go, and trains. Later ones 
     torchrun --nproc_per_node 8 stored_kd.py --teacher TEACHER --store scores --student STUDENT --train rows.jsonl
 
 Shapes: B rows, N scored positions, V vocabulary. t and s are the teacher's and the student's logits.
-Calling a model on a batch stands for its logits, [N, V], which are too many to hold. `common.chunked(f, logits, ...)`
+Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
@@ -384,6 +384,12 @@ def main(args: Args) -> None:
         student.width = len(student.tokenizer)  # Heads are padded to many widths, and one store serves them all.
         teacher = _teacher_of(student, args) if args.teacher else None
         store = Store(student, teacher, args)
+        seeks_modes = args.loss in ("reverse_kl", "skew_reverse_kl", "tv") or (args.loss == "jsd" and args.beta > 0)
+        if student.borrows_template and seeks_modes and args.kd_ratio == 1 and not args.only_store:
+            raise common.Mistake(
+                f"a base student can't learn to stop with --loss {args.loss}, which raises no token that it rules out. "
+                "Warm it up by this command with --loss forward_kl, and give that run's final/ as --student"
+            )
         encode = common.Encoder(student, args, needs_prompt=student.seq2seq)
         data = common.load_data(args, encode, run.scratch)
         splits = [split for split in (data.train, data.dev) if split]
@@ -526,7 +532,8 @@ def sample(model: common.Model, examples: Sequence[common.Example], key: Sequenc
     stop_ids = common.to_device(model.stop_ids)
     answers: list[list[int]] = []
     for prompts, decoder in model.decoders(examples, args.max_new_tokens):  # all at once, if their KV cache fits
-        tokens = sampling_loop(decoder, uniform[len(answers) :][: len(prompts)], stop_ids, args)
+        first = len(answers)
+        tokens = sampling_loop(decoder, uniform[first : first + len(prompts)], stop_ids, args)
         answers += [[token for token in row if token >= 0] for row in tokens.tolist()]
     return answers
 

@@ -53,7 +53,7 @@ def case(script, families, dtype, ranks, **flags):
     ("script", "families", "dtype", "ranks", "own"),
     [
         case("promptkd", "qwen3 gpt2", "bf16", 2),
-        case("promptkd", "gemma3 llama", "fp16", 2, **OFFLOAD),
+        case("promptkd", "gemma3 llama", "bf16", 2, **OFFLOAD),
         case("kd", "mixtral qwen3", "bf16", 2, **FSDP, on_policy=1),
         case("kd", "llama gpt2", "fp16", 1, **LORA, seqkd=True),
         case("sft", "gemma3", "fp16", 2, **LORA),
@@ -132,7 +132,7 @@ def test_a_moving_teacher_on_the_device_agrees_with_the_cpu(tiny, tmp_path, own)
 @slow
 @pytest.mark.parametrize(
     ("script", "families", "dtype", "ranks", "own"),
-    [case("promptkd", "gpt2 gpt2", "bf16", 1), case("sft", "llama", "fp16", 2, **OFFLOAD)],
+    [case("promptkd", "gpt2 gpt2", "bf16", 1), case("sft", "llama", "fp16", 2, parallel="fsdp")],
 )
 def test_a_stopped_run_resumes_to_the_same_weights(tiny, tmp_path, script, families, dtype, ranks, own):
     flags = flags_for(script, families, tiny, tmp_path) | own | {"dtype": dtype, "dropout": 0.1, "eval_every": 0}

@@ -119,3 +119,27 @@ def test_a_pass_never_makes_the_host_wait(tiny, family):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(weight.grad is not None for weight in model.weights.values())
+
+
+def test_wide_heads_with_dropout_are_left_to_torchs_own_choice_of_kernel(tiny, calls):
+    model = load(tiny("gemma3", head_dim=256), dtype="bf16", dropout=0.1)
+    for dropout, expected in ((False, LAYERS), (True, 0)):
+        calls.clear()
+        model(common.Batch(EXAMPLES), dropout=dropout)
+        assert calls["flash"] == expected
+
+
+def test_products_are_summed_in_fp32(tiny):
+    load(tiny(), dtype="bf16")
+    assert not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+
+
+def test_fp16_is_refused_with_offload():
+    with pytest.raises(common.Mistake, match="loss scale"):
+        common.Args(dtype="fp16", parallel="fsdp", cpu_offload=True)
+
+
+def test_a_gpu_that_torch_cannot_use_is_not_passed_over(tiny, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(common.Mistake, match="driver is too old"):
+        load(tiny())

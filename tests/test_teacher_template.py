@@ -11,7 +11,7 @@ from helpers import dense_kl, dense_logits, metrics, reference, run
 import common
 import kd
 from _common.data.batch import marked_text
-from _common.data.teacher_prompt import TeacherPrompts
+from _common.data.teacher_template import TeacherPrompts
 
 
 def retold(student, teacher, row):

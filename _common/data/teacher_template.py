@@ -28,10 +28,9 @@ class TeacherPrompts:
         self.teacher = teacher
         self.differs = student.framing() != teacher.framing()
 
-    @property
-    def extra_tokens(self) -> int:
-        """How much longer the teacher's template makes a prompt of one turn."""
-        row = {"instruction": "a", "input": "b"}
+    def extra_tokens(self, exchanges: int) -> int:
+        """How much longer the teacher's template makes a prompt that has so many earlier exchanges."""
+        row = {"instruction": "a", "input": "b", "history": [["c", "d"]] * exchanges}
         with suppress(Mistake):
             ours, theirs = (compose(Reading(row), model).example.prompt for model in (self.student, self.teacher))
             return max(0, len(theirs) - len(ours))
