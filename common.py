@@ -137,7 +137,8 @@ class Model(Tokens):
         prepare_device()
         with blame(name):
             loading.check(self, self.config)
-            self.context, self._alone_from = loading.length_limits(self, self.config, prefix_length)
+            self.context, self._rescaled_after = loading.length_limits(self, self.config, prefix_length)
+        self._alone_from = self._rescaled_after  # which a teacher may lower
         if args.check:  # Weights that have shapes and no values, to be counted.
             self._list_weights(loading.sketch_network(self, self.config, self.dtype, fp32))
 
@@ -174,7 +175,8 @@ class Model(Tokens):
         self._list_weights(self._net)
         self.ends_with_eos |= not self._net.can_end_turn
         copy = PlainCopy(self._structure, self.all_weights, self.dtype, device())
-        self._scheduler = Scheduler(self.name, copy, min(self.args.max_prompt_length, self.context), self.forced_ids)
+        longest_prompt = min(self.args.max_prompt_length, self.context)
+        self._scheduler = Scheduler(self.name, copy, longest_prompt, self.forced_ids, self._rescaled_after)
         wait_for_ranks()
         if any(weight.requires_grad for weight in self.weights.values()) and not isinstance(wrapped, FSDPModule):
             self._scheduler.probe()  # Now, and not at the first evaluation.

@@ -384,12 +384,7 @@ def test_under_longrope_a_long_row_changes_no_short_one_in_training(small, flags
     assert (together - own_logits(plain, examples[0])).abs().max() > 0.01  # So the test could fail.
 
 
-CROSSING = pytest.mark.xfail(
-    strict=True, reason="the KV cache keeps the short factors once an answer crosses the border"
-)
-
-
-@pytest.mark.parametrize("lengths", [(3, 20, 4, 2, 9, 10, 13), pytest.param((3, 4, 2, 11, 12), marks=CROSSING)])
+@pytest.mark.parametrize("lengths", [(3, 20, 4, 2, 9, 10, 13), (3, 4, 2, 11, 12)])
 def test_nor_in_decoding(small, lengths):
     model, plain = load(longrope(small)), reference(longrope(small), torch.float32)
     examples = [example for example in rows_around_the_border() if len(example.prompt) in lengths]
@@ -397,6 +392,8 @@ def test_nor_in_decoding(small, lengths):
     for wave, decoder in model.decoders(examples, 3):
         answers = common.to_device([example.answer for example in wave])
         found = torch.stack([decoder.next_logits(tokens) for tokens in (None, answers[:, 0], answers[:, 1])], 1)
-        assert_close(found.cpu(), torch.stack([own_logits(plain, example) for example in wave]), atol=1e-4, rtol=0)
+        for example, logits in zip(wave, found.cpu(), strict=True):  # Each against a fresh pass on the row so far.
+            passes = [own_logits(plain, example.with_answer(example.answer[:count]))[-1] for count in (1, 2, 3)]
+            assert_close(logits, torch.stack(passes), atol=1e-4, rtol=0)
         sizes.append(len(wave))
     assert sum(sizes) == len(examples) and max(sizes) > 1

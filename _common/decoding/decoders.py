@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..data.batch import Batch, Example
 from ..distributed import to_device
+from ..flags import UNLIMITED
 from ..model.chunked_logits import Head, Vocabulary
 from ..model.forward import Network, pad
 from ..types import Row
@@ -21,6 +22,7 @@ class Decoder:
     """Gives each row's next logits; the caller picks the tokens. This one has no cache, and so fits any model."""
 
     forced_ids: Sequence[int] = ()  # what an encoder-decoder's answers must begin with, such as their language
+    rescaled_after = UNLIMITED  # the length past which LongRoPE gives all of a row's positions another scale
     _drops_cheaply = False
 
     def __init__(
@@ -42,7 +44,8 @@ class Decoder:
             else:
                 self.history = torch.cat([self.history, tokens[:, None]], 1)
                 self._taken += 1
-                logits = self._step(tokens)
+                is_stale = any(len(e.prompt) + self._taken - 1 == self.rescaled_after for e in self._examples)
+                logits = self._prefill() if is_stale else self._step(tokens)
         if self._taken < len(self.forced_ids):
             logits = torch.full_like(logits, -math.inf)
             logits[:, self.forced_ids[self._taken]] = 0
@@ -82,11 +85,15 @@ class Decoder:
         self._examples = [self._examples[row] for row in order]
         self._limits = [self._limits[row] for row in order]
 
+    def _so_far(self) -> list[tuple[Example, list[int]]]:
+        """Each row's example, and the tokens that it has been given."""
+        if not self._taken:  # The host needn't wait for the device.
+            return [(example, []) for example in self._examples]
+        return list(zip(self._examples, self.history[:, -self._taken :].tolist(), strict=True))
+
     def _prefill(self) -> Tensor:
-        so_far = self.history[:, self.history.shape[1] - self._taken :].tolist()
-        examples = []
-        for example, answer in zip(self._examples, so_far, strict=True):
-            examples.append(example.with_answer([*answer, 0]))  # The 0 holds the place of the token to come.
+        """Read the rows from their start."""
+        examples = [example.with_answer([*answer, 0]) for example, answer in self._so_far()]  # 0 is the token to come.
         hidden = self._net(Batch(examples)).hidden
         last_of_each_row = hidden.view(len(examples), self._taken + 1, -1)[:, -1]
         return Head(self._net)(last_of_each_row)
@@ -101,7 +108,7 @@ class OwnCacheDecoder(Decoder):
     def _prefill(self) -> Tensor:
         net = self._net
         vectors, lead = net.soft_prompt()
-        ids, self._mask = pad([lead + net.context(example) for example in self._examples], left=True)
+        ids, self._mask = pad([lead + net.context(e) + answer for e, answer in self._so_far()], left=True)
         self._carried = net.encode(self._examples)  # the inputs that go from pass to pass
         self._takes_positions = "position_ids" in inspect.signature(net.hf.forward).parameters
         return self._run(ids, vectors)
@@ -157,7 +164,7 @@ class SlotDecoder(Decoder):
         return len(self._lead) + longest_prompt + self._taken
 
     def _prefill(self) -> Tensor:
-        rows = [self._lead + example.prompt for example in self._examples]
+        rows = [self._lead + example.prompt + answer for example, answer in self._so_far()]
         return self._cache.prefill(self._net, rows, self._vectors)
 
     def _step(self, tokens: Tensor) -> Tensor:

@@ -34,11 +34,14 @@ def _room_for_cache() -> float:
 
 
 class Scheduler:
-    def __init__(self, name: str, copy: PlainCopy, longest_prompt: int, forced_ids: list[int]) -> None:
+    def __init__(
+        self, name: str, copy: PlainCopy, longest_prompt: int, forced_ids: list[int], rescaled_after: int
+    ) -> None:
         self._name = name
         self._copy = copy
         self._longest_prompt = longest_prompt  # that the flags allow
         self._forced_ids = forced_ids
+        self._rescaled_after = rescaled_after
         self._graphs: Graphs | None = None
         self._peak_of_rest = 0  # the most that the GPU has held besides what is kept here
         self.way: Decoding | None = None  # once it has been opened
@@ -108,18 +111,20 @@ class Scheduler:
         net = self._copy.net
         rows = max(1, len(examples))
         positions = self._positions(examples, limits)
+        graphs = None
         if self.way.kind is SlotDecoder:
-            yield SlotDecoder(net, examples, limits, vocabulary, Cache(rows, positions, self.way.flash))
+            decoder: Decoder = SlotDecoder(net, examples, limits, vocabulary, Cache(rows, positions, self.way.flash))
         elif self.way.kind is GraphDecoder:
             graphs, self._graphs = self._graphs, None  # A second decoder at the same time must not share them.
             if graphs is None or graphs.cache.rows < rows or graphs.cache.positions < positions:
                 graphs = Graphs(net, Cache(rows, positions, self.way.flash))
-            yield GraphDecoder(net, examples, limits, vocabulary, graphs)
-            self._graphs = graphs
+            decoder = GraphDecoder(net, examples, limits, vocabulary, graphs)
         else:
             decoder = self.way.kind(net, examples, limits, vocabulary)
-            decoder.forced_ids = self._forced_ids
-            yield decoder
+        decoder.forced_ids = self._forced_ids
+        decoder.rescaled_after = self._rescaled_after
+        yield decoder
+        self._graphs = graphs
 
 
 # --- The probe of decoding ---
