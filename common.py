@@ -161,6 +161,8 @@ class Model(Tokens):
             return net
         if not dist.is_initialized():
             join_ranks(store=dist.HashStore(), rank=0, world_size=1)
+        if folder and self.args.trust_remote_code:  # The structure will name classes in the folder's copy of the code.
+            loading.import_code(name, self.args)
         net, self._structure = read_on_rank_zero(lambda: read_onto(torch.device("cpu")))
         if rank() > 0:  # transformers learns which outputs a model can give, such as its router's, by building one.
             loading.sketch_network(self, self.config, self.dtype)

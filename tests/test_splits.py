@@ -65,10 +65,12 @@ def test_the_held_out_rows_depend_on_the_file_alone(tmp_path):
         {"train_limit": 20},
         {"kind": partial(common.Encoder, needs_answer=False)},
         {"train": (write_rows(tmp_path / "reversed.jsonl", rows[::-1]),)},
-        {"test": (write_rows(tmp_path / "test.jsonl", rows[:50]),)},
     ):
         data = load_data(tmp_path, **{"train": train} | flags)
         assert numbers(data.dev) == held and held.isdisjoint(numbers(data.train)), flags
+    data = load_data(tmp_path, train=train, test=(write_rows(tmp_path / "test.jsonl", rows[:50]),))
+    assert numbers(data.dev) == held - set(range(50)) != held  # No test prompt chooses best/, and none takes its place.
+    assert held.isdisjoint(numbers(data.train))
     more = write_rows(tmp_path / "b.jsonl", [row | {"id": -1} for row in numbered_rows(200)])
     assert numbers(load_data(tmp_path, train=(more, *train)).dev) == held | {-1}
 

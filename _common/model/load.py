@@ -252,6 +252,12 @@ def _on_meta_device(config: Any, dtype: torch.dtype, args: Args) -> Any:
     raise Mistake(f"a {config.model_type} model doesn't write text from text")
 
 
+def import_code(name: str, args: Args) -> None:
+    """transformers imports a repository's own classes when it builds the model."""
+    config, _, _ = locate(name, args)
+    _on_meta_device(config, torch.float32, args)
+
+
 def read(name: str, dtype: torch.dtype | str, args: Args) -> Any:
     """transformers' model with all its weights, dequantised, and with any peft adapters merged in."""
     config, base, _ = locate(name, args)

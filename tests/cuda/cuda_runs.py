@@ -161,8 +161,9 @@ def test_a_hung_collective_ends_the_job_but_slow_work_on_rank_0_does_not(tiny, t
 def test_a_warm_step_makes_no_capture_and_never_empties_the_allocator(tiny, tmp_path, calls, monkeypatch, capsys):
     steps, log = [], common.Run.log
     monkeypatch.setattr(common.Run, "log", lambda *args: (steps.append(calls.copy()), calls.clear(), log(*args)))
-    flags = flags_for("promptkd", ["llama", "llama"], tiny, tmp_path) | {"eval_every": 2}
+    flags = flags_for("promptkd", ["llama", "llama"], tiny, tmp_path) | {"eval_every": 2, "steps": 5}
     run(promptkd, tmp_path / "run", dtype="bf16", **flags)
     assert "but slower" not in capsys.readouterr().out
-    assert [step["capture_begin"] > 0 for step in steps] == [True, False, False]  # The last follows a dev scoring.
+    # The third and fifth include an evaluation. The first of those records its greedy pick.
+    assert [step["capture_begin"] > 0 for step in steps] == [True, False, True, False, False]
     assert all(step["replay"] and not step["empty_cache"] for step in steps)

@@ -17,7 +17,7 @@ FASTEST_WAY = Decoding(GraphDecoder, flash=True)
 
 @contextmanager
 def on_cpu():
-    with mock.patch.object(torch.cuda, "is_available", lambda: False):
+    with mock.patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0):
         yield
 
 
