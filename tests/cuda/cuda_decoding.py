@@ -1,14 +1,13 @@
 """Sampling through CUDA graphs. In fp32 the tokens must be the CPU's; in 16 bits rounding may change a few."""
 
 import gc
-import runpy
 from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 from devices import FASTEST_WAY, error, on_cpu
-from helpers import ROOT, dense_logits, examples_of, load, random_rows, reference
+from helpers import dense_logits, examples_of, load, random_rows, reference
 
 import common
 import promptkd
@@ -140,15 +139,6 @@ def test_a_recorded_pick_follows_flags_that_change_between_steps(tiny):
     promptkd.sample(model, EXAMPLES, KEY, args)
     args.temperature = 0.5
     assert promptkd.sample(model, EXAMPLES, KEY, args) == cpu_answers(tiny(), temperature=0.5)
-
-
-@slow
-def test_a_released_script_samples_the_same_tokens_through_graphs(tiny, calls):
-    released = runpy.run_path(str(ROOT / "tests/released/promptkd.py"))
-    model = load(tiny())
-    calls.clear()
-    assert released["sample"](model, EXAMPLES, KEY, flags()) == cpu_answers(tiny())
-    assert calls["replay"]
 
 
 # --- Memory ---

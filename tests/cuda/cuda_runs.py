@@ -25,10 +25,11 @@ ROUNDING = {"bf16": 0.04, "fp16": 0.01}
 
 def flags_for(script, families, tiny, tmp_path):
     """Three steps, of 5, 1 and 5 rows. So two ranks have 3 and 2, and then one of them has none."""
-    make_rows = ranking_rows if script == "rank_ft" else random_rows
-    rows = make_rows(3 if script == "rank_ft" else 6)  # A query gives two pairs.
+    rows, dev = random_rows(6), random_rows(3, seed=1)
+    if script == "rank_ft":  # A query gives two pairs.
+        rows, dev = ranking_rows(3), ranking_rows(6, seed=1)[3:]
     flags = {"train": write_rows(tmp_path / "train.jsonl", rows), "batch_size": 5, "micro_batch_size": 2}
-    flags |= {"dev": write_rows(tmp_path / "dev.jsonl", make_rows(3, seed=1)), "eval_every": 3}
+    flags |= {"dev": write_rows(tmp_path / "dev.jsonl", dev), "eval_every": 3}
     flags |= {"steps": 3, "max_new_tokens": 6, "dropout": 0, "lr": 0.002}
     if script == "rank_ft":
         flags |= {"template": "{query} {document}", "relevant_token": "a"}
@@ -89,7 +90,8 @@ def test_a_run_takes_the_fast_paths_and_agrees_with_the_cpu(tiny, tmp_path, scri
 
 @slow
 def test_a_released_script_runs_whole_on_the_device(tiny, tmp_path, monkeypatch):
-    shutil.copy(ROOT / "tests/released/promptkd.py", tmp_path / "old_fork.py")
+    (released,) = ROOT.glob("tests/stored/runs/*/code/*/promptkd.py")
+    shutil.copy(released, tmp_path / "old_fork.py")
     monkeypatch.syspath_prepend(tmp_path)
     flags = flags_for("promptkd", ["llama", "gpt2"], tiny, tmp_path) | {"no_baselines": None}
     job = jobs.finish("old_fork", tmp_path / "device", dtype="bf16", **flags)
