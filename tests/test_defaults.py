@@ -254,6 +254,22 @@ def test_no_turn_of_a_conversation_trains_on_a_test_prompt(tiny, tmp_path):
     assert [example.references for example in data.train] == [["c"]] and not data.tests["b"].trained_on
 
 
+def test_nor_does_an_exchange_in_its_history(tiny, tmp_path):
+    rows = [{"instruction": "more", "output": "b", "history": [["q", "a"]]}, {"instruction": "more", "output": "c"}]
+    test = write_rows(tmp_path / "b.jsonl", [{"instruction": "q", "output": "a"}])
+    data, *_ = data_of(tiny, tmp_path, train=(write_rows(tmp_path / "a.jsonl", rows),), test=(test,))
+    assert [example.references for example in data.train] == [["c"]]
+
+
+def test_no_longer_conversation_trains_on_a_held_out_prompt(tiny, tmp_path):
+    short = [chat(f"q{i}", "a") | {"topic": i} for i in range(100)]
+    long = [chat(f"q{i}", "a", "more", "b") | {"topic": i} for i in range(100)]
+    data, *_ = data_of(tiny, tmp_path, train=(write_rows(tmp_path / "a.jsonl", short + long),))
+    held = {example.columns["topic"] for example in data.dev if example.references == ["a"]}
+    assert held and held.isdisjoint(example.columns["topic"] for example in data.train)
+    assert len(data.train) >= 200 - len(data.dev) - len(held)
+
+
 def test_best_is_not_picked_on_test_prompts(tiny, tmp_path):
     rows = random_rows(60)
     train = (write_rows(tmp_path / "a.jsonl", rows),)

@@ -81,6 +81,7 @@ def toy(tmp_path, monkeypatch, **flags):
     return lab.Args(train=train, out=str(tmp_path / "my lab"), labelled=6, steps=2, **flags)
 
 
+@pytest.mark.slow
 def test_the_table_is_of_the_runs_that_dev_chose(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(lab, "draw", lambda *_: None)
     args = toy(tmp_path, monkeypatch, methods=("kd",), rates=(1e-6, 0.1), seeds=2)

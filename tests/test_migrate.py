@@ -71,7 +71,7 @@ def assert_resumed(name):
     case = RUNS[name]
     before = read_lines(STORED / case["out"] / "metrics.jsonl")
     assert read_lines(Path(case["out"], "metrics.jsonl"))[: len(before)] == before  # with their timings
-    assert list(Path("runs").iterdir()) == [Path(case["out"])] and results(case["out"])
+    assert list(Path("runs").glob("*/")) == [Path(case["out"])] and results(case["out"])
     assert json.loads(Path(case["out"], "config.json").read_text())["format_version"] == 3
     found = {key: logged(case["out"]).get(key) for key in case["losses"]}
     assert None not in found.values() and not list(Path(case["out"]).glob("*.damaged-*"))

@@ -23,8 +23,10 @@ def put(path, rows, array=False):
     return path.write_text(json.dumps(rows)) if array else write_rows(path, rows)
 
 
-def made_up(count, **templates):
-    return [{name: text.format(i) for name, text in templates.items()} for i in range(count)]
+def made_up(count, split="train", **templates):
+    """No prompt is in both training and another split."""
+    first = 0 if split == "train" else 100
+    return [{name: text.format(first + i) for name, text in templates.items()} for i in range(count)]
 
 
 def promptkd(data):
@@ -37,25 +39,24 @@ def promptkd(data):
 
 def small(data):
     for name in ("train", "test"):
-        put(data / f"{name}.jsonl", made_up(4, instruction="Say {}", context="", response="It is {}"))
+        put(data / f"{name}.jsonl", made_up(4, name, instruction="Say {}", context="", response="It is {}"))
     paths = {"TRAIN": str(data / "train.jsonl"), "TEST": str(data / "test.jsonl")}
     return ["sft", "kd", "seqkd", "gkd", "bild", "promptkd", "warm-up", "teacher"], "test rougeL", paths
 
 
 def bild(data):
     for task in ("boolq", "cb"):
-        rows = made_up(
-            2, instruction="", input="Is {} so? Answer:", output="true", task_name=task, response_split="Answer:"
-        )
+        fields = {"instruction": "", "input": "Is {} so? Answer:", "output": "true", "response_split": "Answer:"}
         for split in ("train", "eval"):
+            rows = made_up(2, split, task_name=task, **fields)
             put(data / task / split / f"input_{split}_{task}.jsonl", rows)
     return ["sft", "forward_kl", "reverse_kl", "topk_kl", "dkd", "nkd", "normkd", "bild", "teacher"], "cb accuracy", {}
 
 
 def cpm2(data):
     for split in ("train", "dev"):
-        put(data / f"lcsts/{split}.jsonl", made_up(24, text="今天第{}号天气很好", summary="天气{}"))
-        put(data / f"sogou-log/{split}.jsonl", made_up(24, query="天气{}", pos_doc="预报{}", neg_doc="菜谱"))
+        put(data / f"lcsts/{split}.jsonl", made_up(24, split, text="今天第{}号天气很好", summary="天气{}"))
+        put(data / f"sogou-log/{split}.jsonl", made_up(24, split, query="天气{}", pos_doc="预报{}", neg_doc="菜谱"))
     return ["lcsts-full", "lcsts-prompt", "sogou-log"], "sogou-dev pair_accuracy", {}
 
 
@@ -80,7 +81,10 @@ def reft(data):
 
 def context(data):
     for split in ("train", "test"):
-        put(data / f"{split}.jsonl", made_up(4, question="What is {} + 0?", answer="Adding 0 leaves it.\n#### {}"))
+        put(
+            data / f"{split}.jsonl",
+            made_up(4, split, question="What is {} + 0?", answer="Adding 0 leaves it.\n#### {}"),
+        )
     return ["sft", "frozen", "moving"], "test accuracy", {}
 
 
@@ -91,7 +95,7 @@ def stored(data):
 
 def distilbart(data):
     for split in ("train", "test"):
-        put(data / f"{split}.jsonl", made_up(4, document="Day {} was fine.", summary="Fine {}"))
+        put(data / f"{split}.jsonl", made_up(4, split, document="Day {} was fine.", summary="Fine {}"))
     return ["fine-tuned", "kd", "seqkd"], "test rougeL", {"LAYERS": "1"}
 
 

@@ -92,7 +92,7 @@ def assert_equal_but_for_rounding(out, whole):
 # --- The result doesn't depend on how the work is cut ---
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", [s if s == "promptkd" else pytest.param(s, marks=pytest.mark.slow) for s in SCRIPTS])
 def test_micro_batches_ranks_and_sharding_change_nothing(job, tmp_path, script):
     flags = job(script, dropout=0, save_every=0)
     finish(script, tmp_path / "whole", **flags)
@@ -129,6 +129,7 @@ def test_every_mode_under_ddp_and_fsdp(job, tmp_path, script, mode):
         assert_equal_but_for_rounding(tmp_path / parallel, tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{"dtype": "bf16"}, {"dtype": "fp16", "tune": "lora"}])
 def test_sixteen_bits_under_fsdp_with_offload(job, tmp_path, flags):
     finish(
@@ -145,6 +146,7 @@ def test_sixteen_bits_under_fsdp_with_offload(job, tmp_path, flags):
     )
 
 
+@pytest.mark.slow
 def test_seqkd_on_two_ranks(job, tmp_path):
     flags = job("kd", seqkd=True, on_policy=0, dropout=0)
     finish("kd", tmp_path / "one", **flags)
@@ -163,6 +165,7 @@ def test_compile_changes_nothing_and_saves_plain_names(job, tmp_path):
 # --- Interruptions ---
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["promptkd", "rank_ft"])
 def test_repeated_kills_change_not_one_bit(job, tmp_path, script):
     flags, rng, out = job(script, dropout=0.2, micro_batch_size=2), random.Random(script), tmp_path / "cut"
@@ -189,6 +192,7 @@ def test_a_kill_before_every_seventeenth_file_operation(job, tmp_path):
     assert 60 < number < 990
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "parallel", "number"), [(2, "ddp", signal.SIGINT), (2, "fsdp", signal.SIGUSR1)])
 def test_a_signal_to_one_rank_saves_and_stops_them_all(job, tmp_path, ranks, parallel, number):
     flags, out = job("promptkd", dropout=0.2, teacher_dropout=True, parallel=parallel, save_every=0), tmp_path / "cut"
@@ -199,6 +203,7 @@ def test_a_signal_to_one_rank_saves_and_stops_them_all(job, tmp_path, ranks, par
     assert_identical(out, tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_ranks_and_between_ddp_and_fsdp(job, tmp_path):
     flags, out = job("promptkd", dropout=0), tmp_path / "moved"
     finish("promptkd", tmp_path / "whole", **flags)
@@ -209,6 +214,7 @@ def test_a_run_moves_between_ranks_and_between_ddp_and_fsdp(job, tmp_path):
     assert_equal_but_for_rounding(out, tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_fp16_resumes_with_its_loss_scale(job, tmp_path):
     flags, out = job("sft", dtype="fp16", steps=10, lr=1e-4), tmp_path / "cut"
     finish("sft", tmp_path / "whole", **flags)
@@ -219,6 +225,7 @@ def test_fp16_resumes_with_its_loss_scale(job, tmp_path):
     assert None in metrics(out, "grad_norm") and metrics(out, "grad_norm")[-1] > 0  # overflowed, and recovered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 4])  # in a checkpoint, and in best/
 def test_a_full_disk_leaves_what_was_saved_whole(job, tmp_path, step):
     flags, out = job("sft", keep=1), tmp_path / "cut"
@@ -311,6 +318,7 @@ def test_a_test_file_called_dev_does_not_replace_the_dev_scores(job, tmp_path):
     assert {name: scores["count"] for name, scores in results(out).items()} == {"dev": 5, "other_dev": 2}
 
 
+@pytest.mark.slow
 def test_a_repositorys_code_runs_only_when_trusted(job, tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "custom")
     (folder / "own.py").write_text(
@@ -414,6 +422,7 @@ def torchrun(script, out, *options, **flags):
     return [*launcher, str(ROOT / f"{script}.py"), *argv(**SMALL | flags, out=out)]
 
 
+@pytest.mark.slow
 def test_a_mistake_is_said_once_with_status_2(job, tmp_path):
     flags = job("promptkd")
     with open(flags["train"], "a") as file:

@@ -77,7 +77,8 @@ class Encoder:
             kept = 0
             if not training or self.model.seq2seq:
                 notes[f"with the prompt's middle removed to fit {cause}"] += 1
-                room = max(1, self._longest_prompt(example) if self.model.seq2seq else self.model.context * 3 // 4)
+                share = self.model.context if self.model.seq2seq else self.model.context * 3 // 4
+                room = max(1, min(share, self._longest_prompt(example)))
                 remove_middle(example, room if cause == "the context" else self.args.max_prompt_length)
             elif shorter := self._first_turns(composed):
                 notes[f"truncated at a turn to fit {cause}"] += 1

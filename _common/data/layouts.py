@@ -30,7 +30,7 @@ COT_MARKER = "\nTherefore, the answer is: "
 
 _ANY_ANSWER = (*dict.fromkeys(chain(*ANSWER_FIELDS.values())), "label")
 _KEPT_FIELDS = (*GROUP_FIELDS, "response_split")
-_ASKING_FIELDS = ("system", "history", "prompt", "instruction", "question", "problem", "input", "context")
+_ASKING_FIELDS = ("prompt", "instruction", "question", "problem", "input", "context")
 _REASONING_FIELDS = ("answer_cot", "solution", "rationale", "reasoning")
 _LONGEST_VALUE = 100  # characters
 _ENDS_IN_VALUE = re.compile(rf"####[^\n#]{{1,{_LONGEST_VALUE}}}\s*$")
@@ -132,18 +132,24 @@ def prompt_parts(row: Row, args: DataArgs) -> list[str]:
     """
     if "query" in row and not row.keys().isdisjoint(("document", "pos", "neg")):
         return [str(row["query"]).strip()]
-    names = sorted(set(template_fields(args.template))) or _ASKING_FIELDS
-    parts = [[row.get(name) for name in names]]
-    conversation = row.get("messages") or row.get("conversations") or row.get("prompt")
-    if messages.is_conversation(conversation) and not template_fields(args.template):
+    parts = [[row.get(name) for name in sorted(set(template_fields(args.template)))]]
+    if not template_fields(args.template):
+        parts = [[row.get("system")]]
         with suppress(Mistake):  # Encoding the row will name it.
-            turns = messages.read_turns(conversation)
-            parts = [[row.get("system")]]
-            for turn in turns[:-1] if turns[-1]["role"] == "assistant" else turns:
-                parts += [[]] * (turn["role"] == "assistant")
-                parts[-1].append(turn["content"])
+            for role, content in _turns_before_answer(row):
+                parts += [[]] * (role == "assistant")
+                parts[-1].append(content)
     texts = [" ".join(" ".join(map(str, filter(_is_filled, part))).split()) for part in parts]
     return texts if any(texts) else [str(row.get("text") or row.get("source") or row).strip()]
+
+
+def _turns_before_answer(row: Row) -> list[tuple[str, Any]]:
+    conversation = row.get("messages") or row.get("conversations") or row.get("prompt")
+    if messages.is_conversation(conversation):
+        turns = [(turn["role"], turn["content"]) for turn in messages.read_turns(conversation)]
+        return turns[:-1] if turns[-1][0] == "assistant" else turns
+    earlier = [turn for pair in _history(row.get("history")) for turn in zip(("user", "assistant"), pair, strict=True)]
+    return earlier + [("user", row.get(name)) for name in _ASKING_FIELDS]
 
 
 def _read_layout(row: Row, args: DataArgs, needs_answer: bool) -> Reading:

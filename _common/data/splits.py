@@ -3,8 +3,9 @@
 import hashlib
 import math
 import os
+from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import compress, islice
@@ -19,7 +20,6 @@ from ..errors import Mistake, blame
 from ..flags import UNLIMITED, Args, DataArgs, RunArgs
 from ..format_strings import formatted_fields
 from ..migrate import held_out_before
-from ..types import Row
 from .arrow_cache import NumberedRow, examples_file, model_of, read_example
 from .batch import Example
 from .encode import Encode
@@ -217,6 +217,15 @@ def _hashes_so_far(texts: Iterable[str]) -> list[int]:
     return hashes
 
 
+class _Hashes(NamedTuple):
+    """Of a file's rows."""
+
+    prompts: np.ndarray  # of each row, before its last reply
+    values: np.ndarray  # of each row's fields
+    answered: np.ndarray  # of the prompt before every reply in the file
+    rows: np.ndarray  # the row that each of those is in
+
+
 class _Splitter:
     """Which rows are trained on and which are evaluated. It reads the files, and never the tokens made of them."""
 
@@ -232,45 +241,51 @@ class _Splitter:
         """A file that --train names too is taken as meant, but not one that its folder or glob happens to hold."""
         return Path(file).is_file() and os.path.realpath(file) in map(os.path.realpath, self._train)
 
-    def _hashes(self, file: str, split: str, watched: Set[int] = frozenset()) -> np.ndarray:
-        """For each row: a hash of its prompt, a hash of its values, and whether it answers a `watched` prompt."""
-
-        def described(row: Row) -> tuple[int, int, bool]:
-            prompts = _hashes_so_far(prompt_parts(row, self._args))
-            values = " ".join(sorted(filter(None, map(_text, row.values()))))
-            return prompts[-1], _hashes_so_far([values])[0], not watched.isdisjoint(prompts)
-
-        rows = with_progress(read_rows([file], self._args, split), "reading rows")
-        return np.fromiter((described(row) for _, row in rows), (np.int64, 3))
-
-    @cached_property
-    def _train_hashes(self) -> list[np.ndarray]:
-        others = [self._hashes(file, split) for file, split in self._evaluated if not self._is_trained_on(file)]
-        watched = {prompt for hashes in others for prompt in hashes[:, 0].tolist()}
-        return [self._hashes(file, "train", watched) for file in self._train_files]
+    def _hashes(self, file: str, split: str) -> _Hashes:
+        prompts, values, answered, rows = (array("q") for _ in range(4))
+        for number, (_, row) in enumerate(with_progress(read_rows([file], self._args, split), "reading rows")):
+            so_far = _hashes_so_far(prompt_parts(row, self._args))
+            prompts.append(so_far[-1])
+            values.extend(_hashes_so_far([" ".join(sorted(filter(None, map(_text, row.values()))))]))
+            answered.extend(so_far)
+            rows.extend([number] * len(so_far))
+        return _Hashes(*(np.array(column, np.int64) for column in (prompts, values, answered, rows)))
 
     @cached_property
-    def _train_prompts(self) -> np.ndarray:
-        return np.concatenate(self._train_hashes)[:, 0]
+    def _train_hashes(self) -> list[_Hashes]:
+        return [self._hashes(file, "train") for file in self._train_files]
+
+    def _answers_any(self, prompts: Sequence[int]) -> np.ndarray:
+        """Of each training row, whether it answers one of these prompts, at its end or on its way."""
+        answering = [(file, file.rows[np.isin(file.answered, prompts)]) for file in self._train_hashes]
+        return np.concatenate([np.isin(np.arange(len(file.prompts)), rows) for file, rows in answering])
 
     @cached_property
     def _is_evaluated(self) -> np.ndarray:
-        return np.concatenate(self._train_hashes)[:, 2] > 0
+        others = [self._hashes(file, split) for file, split in self._evaluated if not self._is_trained_on(file)]
+        return self._answers_any([prompt for file in others for prompt in file.prompts.tolist()])
 
-    def _held_out(self) -> np.ndarray:
+    @cached_property
+    def _held_prompts(self) -> list[int]:
         """A twentieth of each file's different prompts: those whose first rows have the lowest hashes."""
         held: list[int] = []
-        for hashes in self._train_hashes if not self._args.dev and self._args.eval_every != 0 else ():
-            prompts, firsts = np.unique(hashes[:, 0], return_index=True)
+        for file in self._train_hashes if not self._args.dev and self._args.eval_every != 0 else ():
+            prompts, firsts = np.unique(file.prompts, return_index=True)
             count = min(_MOST_HELD_OUT, math.ceil(len(prompts) / 20)) if len(prompts) >= 10 else 0
-            held += prompts[hashes[firsts, 1].argsort()[:count]].tolist()
-        return np.isin(self._train_prompts, held)
+            held += prompts[file.values[firsts].argsort()[:count]].tolist()
+        return held
+
+    def _held_out(self) -> np.ndarray:
+        prompts = np.concatenate([file.prompts for file in self._train_hashes])
+        return np.isin(prompts, self._held_prompts) & ~self._is_evaluated
 
     def _trainable(self, notes: Counter[str]) -> np.ndarray:
         held = self._held_out()
-        notes["held out as dev rows"] += int((held & ~self._is_evaluated).sum())
+        trainable = ~self._is_evaluated & ~self._answers_any(self._held_prompts)
+        notes["held out as dev rows"] += int(held.sum())
         notes["left out since --dev or --test has the prompt"] += int(self._is_evaluated.sum())
-        return ~held & ~self._is_evaluated
+        notes["left out for answering a held-out prompt"] += int((~trainable & ~held & ~self._is_evaluated).sum())
+        return trainable
 
     def _load_from_train(self, name: str, choose: Callable[[Counter[str]], np.ndarray]) -> Split:
         others = on_rank_zero(lambda: fingerprint_files(file for file, _ in self._evaluated))
@@ -292,7 +307,7 @@ class _Splitter:
             dev = replace(train, order=train.order[held & is_certain][:count])
             train = replace(train, order=train.order[~held])
         else:
-            dev = self._load_from_train("dev", lambda _: self._held_out() & ~self._is_evaluated)
+            dev = self._load_from_train("dev", lambda _: self._held_out())
         if not dev:
             say("No rows can be held out, so there are no dev metrics, and --test is evaluated with final/.")
         return train, dev
@@ -306,8 +321,11 @@ class _Splitter:
 
         def unseen(notes: Counter[str]) -> np.ndarray:
             """An earlier release trained on every prompt of --train, so the evaluation must do without them."""
-            hashes = [self._hashes(file, _HUB_SPLITS[name]) for file in all_files([source], _HUB_SPLITS[name])]
-            seen = np.isin(np.concatenate(hashes)[:, 0], self._train_prompts)
+            files = [self._hashes(file, _HUB_SPLITS[name]) for file in all_files([source], _HUB_SPLITS[name])]
+            trained = np.concatenate([file.answered for file in self._train_hashes])
+            seen = np.isin(np.concatenate([file.prompts for file in files]), trained)
+            if seen.all():
+                warn(f"--{name} {source} is not evaluated, since the run has trained on all its prompts")
             notes["left out since the run has trained on the prompt"] += int(seen.sum())
             return ~seen
 

@@ -384,14 +384,15 @@ def main(args: Args) -> None:
         student.width = len(student.tokenizer)  # Heads are padded to many widths, and one store serves them all.
         teacher = _teacher_of(student, args) if args.teacher else None
         store = Store(student, teacher, args)
+        encode = common.Encoder(student, args, needs_prompt=student.seq2seq)
+        data = common.load_data(args, encode, run.scratch)
         seeks_modes = args.loss in ("reverse_kl", "skew_reverse_kl", "tv") or (args.loss == "jsd" and args.beta > 0)
-        if student.borrows_template and seeks_modes and args.kd_ratio == 1 and not args.only_store:
+        begins_training = data.train and not args.only_store and not args.upgraded
+        if begins_training and student.borrows_template and seeks_modes and args.kd_ratio == 1:
             raise common.Mistake(
                 f"a base student can't learn to stop with --loss {args.loss}, which raises no token that it rules out. "
                 "Warm it up by this command with --loss forward_kl, and give that run's final/ as --student"
             )
-        encode = common.Encoder(student, args, needs_prompt=student.seq2seq)
-        data = common.load_data(args, encode, run.scratch)
         splits = [split for split in (data.train, data.dev) if split]
         if store.is_whole:
             store.open()
