@@ -399,9 +399,8 @@ def check_can_stop(student: Model, teacher: Model, train: Split) -> None:
     examples = [train[index] for index in range(min(len(train), 8))]
     ended = [example for example in examples if example.answer[-1:] and example.answer[-1] in student.stop_ids]
     source = "" if ended else " --seqkd --kd-ratio 1"
-    row = {"instruction": "What is the capital of France?", "output": "The capital of France is Paris."}
     chances = []  # at each answer's end
-    for example in ended or Encoder(student, DataArgs())(row, False, Counter()):
+    for example in ended or _easy_question(student):
         batch = Batch([example.with_answer(example.answer)])
         p, q = (model.head(model(batch).hidden[-1:])[0].softmax(-1).cpu() for model in (teacher, student))
         token = teacher.end_token(example)
@@ -418,6 +417,16 @@ def check_can_stop(student: Model, teacher: Model, train: Split) -> None:
             f"{ours:.1g}, and the teacher with {theirs:.2f}. Warm it up with forward KL, and then give "
             f"--student runs/warm-up/final:\n  kd.py {command}{source} --steps 100 --out runs/warm-up"
         )
+
+
+def _easy_question(model: Model) -> list[Example]:
+    """An answer that has plainly ended, for rows that have none. A format string gets the question in each field."""
+    question, answer = "What is the capital of France?", "The capital of France is Paris."
+    row, args = {"instruction": question, "output": answer}, DataArgs()
+    if names := template_fields(model.args.template):
+        row = dict.fromkeys(names, question) | {"reply": answer}
+        args = DataArgs(template=model.args.template, target="{reply}")
+    return Encoder(model, args)(row, False, Counter())
 
 
 def count_answers(answers: Sequence[Sequence[int]], model: Model) -> Scores:

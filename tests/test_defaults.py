@@ -212,6 +212,12 @@ def test_a_student_that_cannot_stop_is_refused(chat_teacher, endless_student, co
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
+def test_prompts_alone_under_a_format_string_are_checked_in_that_format(tiny, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"topic": "Sky", "style": "short"}])
+    flags = {"teacher": tiny(spell={}, seed=1), "student": tiny(spell={}), "template": "{style} {topic}:"}
+    assert metrics(run(promptkd, tmp_path / "run", train=rows, steps=1, **flags), "step") == [1]
+
+
 def test_the_warm_up_that_the_refusal_gives_is_enough(chat_teacher, endless_student, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = write_rows(tmp_path / "rows.jsonl", [{"q": row["instruction"], "output": row["output"]} for row in COLOURS])
