@@ -106,8 +106,8 @@ def print_rows(job: str, ours: list[dict], theirs: list[dict]) -> None:
     def mean(runs: list[dict], key: str) -> float:
         return statistics.mean(run[key] for run in runs)
 
-    def speed(runs: list[dict]) -> float:  # The two beam searches find answers of different lengths, so time counts.
-        return (1 if job == "seq2seq-beam" else mean(runs, "tokens")) / mean(runs, "seconds")
+    def speed(runs: list[dict]) -> float:
+        return mean(runs, "tokens") / mean(runs, "seconds")
 
     lead = f"**{speed(ours) / speed(theirs):.1f}×**"
     if len(ours) > 1:

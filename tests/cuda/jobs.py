@@ -47,8 +47,8 @@ def _watch(script):
         adopt(model, *args)
         report["models"].append((model._net, model._scheduler))
 
-    def noting_sample(model, examples, key, args):
-        answers = sample(model, examples, key, args)
+    def noting_sample(model, examples, key, args, *rest):
+        answers = sample(model, examples, key, args, *rest)
         report["answers"] |= {_row_key(model, e, key): a for e, a in zip(examples, answers, strict=True)}
         return answers
 
@@ -119,9 +119,9 @@ def repeat_on_cpu(job, name, out, **flags):
     answers = {key: answer for report in job.reports for key, answer in report["answers"].items()}
     same = []
 
-    def jobs_sample(model, examples, key, args):
+    def jobs_sample(model, examples, key, args, *rest):
         given = [answers[_row_key(model, example, key)] for example in examples]
-        same.extend(a == b for a, b in zip(given, sample(model, examples, key, args), strict=True))
+        same.extend(a == b for a, b in zip(given, sample(model, examples, key, args, *rest), strict=True))
         return given
 
     with on_cpu(), mock.patch.object(script, "sample", jobs_sample, create=True):
