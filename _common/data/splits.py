@@ -256,7 +256,7 @@ class _Splitter:
         return [self._hashes(file, "train") for file in self._train_files]
 
     def _answers_any(self, prompts: Sequence[int]) -> np.ndarray:
-        """Of each training row, whether it answers one of these prompts, at its end or on its way."""
+        """Of each training row, whether it answers one of these prompts, in its last turn or an earlier one."""
         answering = [(file, file.rows[np.isin(file.answered, prompts)]) for file in self._train_hashes]
         return np.concatenate([np.isin(np.arange(len(file.prompts)), rows) for file, rows in answering])
 
