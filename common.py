@@ -80,8 +80,9 @@ from _common.flags import (
 )
 from _common.format_strings import as_text, fill_template, formatted_fields, template_fields
 from _common.model import load as loading
-from _common.model.chunked_logits import Function, Head, Source, Vocabulary, join_chunks, sum_chunks
-from _common.model.forward import Embed, Network, compile_layers, recomputed
+from _common.model.chunked_logits import Function, Head, Source, Vocabulary, join_chunks, sum_chunks, sums_of_chunk
+from _common.model.forward import Embed, Network, recomputed
+from _common.model.fusion import compile_for_training, compiled_sums
 from _common.model.memory import estimate_memory, tokens_that_fit
 from _common.model.probes import probe
 from _common.model.save import fingerprint, save_network
@@ -135,6 +136,8 @@ class Model(Tokens):
         self._group = [self]  # the models that read the same micro-batches
         self._token_budget = 0
         prepare_device()
+        if args.cpu_offload and device().type == "cuda" and torch.get_num_threads() == 1:  # as torchrun leaves it
+            torch.set_num_threads(max(1, (os.cpu_count() or 1) // torch.cuda.device_count()))  # AdamW runs on these.
         with blame(name):
             loading.check(self, self.config)
             self.context, self._rescaled_after = loading.length_limits(self, self.config, prefix_length)
@@ -172,13 +175,13 @@ class Model(Tokens):
         """From now on, run this: the network that `read` gave, as it is, sharded, or under DDP."""
         self._wrapped = wrapped
         self._net = cast(Network, wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped)
-        if self.args.compile:
-            compile_layers(self._net)
         self._list_weights(self._net)
         self.ends_with_eos |= not self._net.can_end_turn
         copy = PlainCopy(self._structure, self.all_weights, self.dtype, device())
         longest_prompt = min(self.args.max_prompt_length, self.context)
-        self._scheduler = Scheduler(self.name, copy, longest_prompt, self.forced_ids, self._rescaled_after)
+        self._scheduler = Scheduler(
+            self.name, copy, longest_prompt, self.forced_ids, self._rescaled_after, self.args.compile
+        )
         wait_for_ranks()
         if any(weight.requires_grad for weight in self.weights.values()) and not isinstance(wrapped, FSDPModule):
             self._scheduler.probe()  # Now, and not at the first evaluation.
@@ -186,6 +189,8 @@ class Model(Tokens):
             # DDP lays out its buckets anew after one pass. Spend it now, so that a resumed step sums in the same order.
             chunked(lambda logits: {"loss": logits.sum(-1)}, self(Batch([])))["loss"].backward()
             wrapped.zero_grad()
+        if self.args.compile:
+            compile_for_training(self._net, self.name)
 
     def load(self, folder: Path | None = None) -> None:
         """Read and wrap as --parallel says, for a script that has no `load` of its own."""
@@ -483,7 +488,8 @@ def chunked(function: Function, learner: Logits, *fixed: Logits | Tensor) -> dic
     `function` gets [n, V] for each Logits and n rows of each tensor, and returns named values per position, [n].
     The one named "loss" carries gradient: to the learner and to the tensors, but to no other model's logits.
     """
-    return sum_chunks(function, *_chunk_arguments(learner, fixed))
+    sums_of = compiled_sums if learner.model.args.compile else sums_of_chunk
+    return sum_chunks(function, *_chunk_arguments(learner, fixed), sums_of)
 
 
 def per_position(function: Function, learner: Logits, *fixed: Logits | Tensor) -> dict[str, Tensor]:

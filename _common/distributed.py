@@ -59,16 +59,30 @@ def device() -> torch.device:
 
 
 def prepare_device() -> None:
-    """Refuse a GPU that this torch can't use, and choose the kernels that suit us."""
-    if torch.cuda.device_count() and not torch.cuda.is_available():
+    """Refuse a GPU that this torch can't use, and choose the allocator and the kernels that suit us."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # Our shapes vary, which fragments memory.
+    if torch.cuda.device_count() and (problem := _why_gpu_is_unusable()):
         raise Mistake(
-            f"there is a GPU, but its driver is too old for this torch's CUDA {torch.version.cuda}. Install a torch "
-            "built for an earlier CUDA (see pytorch.org), or to use the CPU, set CUDA_VISIBLE_DEVICES=''"
+            f"there is a GPU, but {problem} for this torch's CUDA {torch.version.cuda}. Install a torch built for an "
+            "earlier CUDA, such as 12.6 (see pytorch.org), or to use the CPU, set CUDA_VISIBLE_DEVICES=''"
         )
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours keep changing.
     # Partial sums in 16 bits round so much that the probes would reject every fast path.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+
+def _why_gpu_is_unusable() -> str | None:
+    if not torch.cuda.is_available():
+        return "its driver is too old"
+    try:
+        torch.ones(1, device=device())
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        return "it is too old"
+    return None
 
 
 def to_device(numbers: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -81,11 +95,11 @@ def to_device(numbers: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     return tensor
 
 
-def gather(value: T) -> list[T]:
+def gather(value: T, patient: bool = False) -> list[T]:
     """Every rank's value, on every rank."""
     values = [value] * world_size()
     if world_size() > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, patient_group() if patient else None)
     return values
 
 
@@ -150,6 +164,14 @@ def warn(message: str) -> None:
 
 
 warn_once = cache(warn)
+
+
+@cache
+def say_once(message: str) -> None:
+    """For what any rank may meet alone, such as a fallback. The first to meet it says so."""
+    if world_size() == 1 or dist.group.WORLD.get_group_store().add(message, 1) == 1:  # type: ignore[union-attr]
+        tqdm.write(_printable(message))
+        sys.stdout.flush()
 
 
 def with_progress(items: Iterable[T], what: str, total: int | None = None) -> Iterable[T]:

@@ -245,7 +245,7 @@ class ModelArgs:
     parallel: Literal["ddp", "fsdp"] = flag("ddp", "fsdp shards the models and the optimizer", free=True)
     cpu_offload: bool = flag(False, "with fsdp on GPUs, keep the shards in main memory", free=True)
     activation_checkpointing: bool = flag(False, "recompute each layer in the backward pass, to save memory", free=True)
-    compile: bool = flag(False, "torch.compile each layer for training", free=True)
+    compile: bool = flag(False, "torch.compile the layers, decoding and the loss", free=True)
     trust_remote_code: bool = flag(False, "run the code in a model's repository, and kernels from the Hub", free=True)
 
 

@@ -10,9 +10,16 @@ import torch
 import transformers
 from bench.small_models import small_model
 
+from _common.distributed import say_once
+
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(autouse=True)
+def nothing_said_yet():
+    say_once.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from ..data.batch import Example
-from ..distributed import device, say
+from ..distributed import device
 from ..errors import is_out_of_memory
 from ..model.chunked_logits import Vocabulary
 from ..model.forward import Network
+from ..model.probes import fall_back
 from .decoders import SlotDecoder
 from .kv_cache import Cache
 
@@ -127,7 +128,7 @@ class Graphs:
                 if is_out_of_memory(error) or self._is_probed:
                     raise
                 self._objection = str(error).partition("\n")[0]
-                _say_once(f"{self.cache.rows} rows are decoded", self._objection)
+                fall_back(f"{self.cache.rows} rows are decoded without a CUDA graph", self._objection)
         return self._steps[length](tokens) if length in self._steps else None
 
     def pick(self, pick: Callable[..., Tensor], inputs: list[Tensor], rest: tuple, picked: Tensor) -> _Recording | None:
@@ -152,13 +153,8 @@ class Graphs:
                 raise
             self._picks[key] = None
             reason = "it reads the history" if "NoneType" in str(error) else str(error).partition("\n")[0]
-            _say_once("Tokens are picked", reason)
+            fall_back("Tokens are picked without a CUDA graph", reason)
         return self._picks[key]
-
-
-@cache
-def _say_once(what: str, reason: str) -> None:
-    say(f"{what} without a CUDA graph ({reason}): same results, but slower.")
 
 
 class GraphDecoder(SlotDecoder):

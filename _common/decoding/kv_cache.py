@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from ..distributed import device, to_device
 from ..model.chunked_logits import Head
 from ..model.forward import Network
+from ..model.memory import PREFILL_TOKENS
 from ..model.packed_attention import FLASH_LIMITS, PackedRows, attention, flash, flash_takes
+from ..model.probes import compare
 from ..types import Row
 
 
@@ -36,14 +38,19 @@ class Cache:
                 self._layers[layer] = like.new_zeros(2, self.rows, heads, self.positions, size).transpose(2, 3)
         return self._layers[layer]
 
+    @torch.compiler.set_stance("force_eager")  # One pass among hundreds is not worth compiling.
     def prefill(self, net: Network, rows: list[list[int]], vectors: Tensor | None) -> Tensor:
-        """Read the prompts, and give the logits that follow them, [B, V]."""
-        packed = PackedRows(rows, share=True, use_flash=net.paths.flash)
-        self.filled.copy_(to_device(packed.lengths + [0] * (self.rows - len(rows))))
-        states, output = net.run(packed.ids, vectors, position_ids=packed.positions, layout=_Prefill(self, packed))
-        hidden = states if net.paths.head else output.logits
-        last = packed.indices[packed.starts[1:] - 1]
-        return Head(net)(hidden[0, last])
+        """Read the prompts, a few at a time, and give the logits that follow them, [B, V]."""
+        self.filled.copy_(to_device([len(row) for row in rows] + [0] * (self.rows - len(rows))))
+        size = max(1, PREFILL_TOKENS // max(map(len, rows)))
+        last_states = []
+        for first in range(0, len(rows), size):
+            packed = PackedRows(rows[first : first + size], share=True, use_flash=net.paths.flash)
+            layout = _Prefill(self, packed, first)
+            states, output = net.run(packed.ids, vectors, position_ids=packed.positions, layout=layout)
+            hidden = states if net.paths.head else output.logits
+            last_states.append(hidden[0, packed.indices[packed.starts[1:] - 1]])
+        return Head(net)(torch.cat(last_states))
 
     def step(self, net: Network, tokens: Tensor, length: int) -> Tensor:
         """The logits after one more token for each of the first rows, none of which is over `length` long.
@@ -71,10 +78,10 @@ class Cache:
 class _Prefill:
     """The layout of the prompts' pass: packed rows, whose keys and values are stored on the way."""
 
-    def __init__(self, cache: Cache, packed: PackedRows) -> None:
+    def __init__(self, cache: Cache, packed: PackedRows, first_row: int) -> None:
         self._cache = cache
         self._packed = packed
-        self._row = to_device([row for row, length in enumerate(packed.lengths) for _ in range(length)])
+        self._row = to_device([row for row, length in enumerate(packed.lengths, first_row) for _ in range(length)])
         self._position = packed.positions[0, packed.indices]
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Row) -> Tensor:
@@ -133,3 +140,16 @@ class _Step:
         """How many tokens ago each slot was written, [B, 1, 1, length], and whether it has been."""
         age = self.position.view(-1, 1, 1, 1) - torch.arange(self._length, device=device())
         return age, age >= 0
+
+
+def check_long_rows(dtype: torch.dtype) -> None:
+    """Flash attention splits a long row's slots among several blocks, which the probes' few tokens never make it do."""
+    numbers = torch.randn(2, 3, 1024, 2, 64, generator=torch.Generator().manual_seed(0)).to(device(), dtype)
+    keys, values = numbers
+    queries = keys[:, :4, :1]  # [3 rows, 4 heads, 1 token, D]
+    cache = Cache(3, 1024, use_flash=True)
+    cache.filled.copy_(to_device([1000, 300, 5]))
+    step = _Step(cache, 3, 1024)
+    found = step._attend_to_filled(queries, keys, values, {})
+    expected = step._attend_under_mask(queries, keys, values, {})
+    compare(found.flatten(0, 2), expected.flatten(0, 2), dtype, "results for long rows")

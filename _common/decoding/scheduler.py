@@ -1,6 +1,5 @@
 """Which kind of decoder a model gets, how many prompts decode at once, and what is kept between steps."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,36 +11,38 @@ import torch
 from torch import Tensor
 
 from ..data.batch import Batch, Example
-from ..distributed import device, to_device
+from ..distributed import device, say_once, to_device
 from ..model.chunked_logits import WHOLE, Vocabulary
 from ..model.forward import Network, Paths
-from ..model.memory import cache_bytes_per_token
+from ..model.fusion import compile_layers
+from ..model.memory import rows_per_wave
 from ..model.probes import PROBE_STEPS, PROBES, autocast_if_needed, compare, objection_to, own_logits, works
 from ..model.sharding import PlainCopy
 from .cuda_graphs import GraphDecoder, Graphs, next_power_of_two
 from .decoders import Decoder, OwnCacheDecoder, SlotDecoder
-from .kv_cache import Cache
+from .kv_cache import Cache, check_long_rows
 
 
-def _room_for_cache() -> float:
-    """In bytes. The rest is left to the prompts' pass and the logits."""
+def _free_bytes() -> float:
     if device().type == "cuda":
         free, _ = torch.cuda.mem_get_info()
         idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return 0.7 * (free + idle)
+        fragments = torch.cuda.memory_stats().get("inactive_split_bytes.all.current", 0)
+        return free + idle - fragments
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return 0.25 * total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return 0.3 * total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 class Scheduler:
     def __init__(
-        self, name: str, copy: PlainCopy, longest_prompt: int, forced_ids: list[int], rescaled_after: int
+        self, name: str, copy: PlainCopy, longest_prompt: int, forced_ids: list[int], rescaled_after: int, compile: bool
     ) -> None:
         self._name = name
         self._copy = copy
         self._longest_prompt = longest_prompt  # that the flags allow
         self._forced_ids = forced_ids
         self._rescaled_after = rescaled_after
+        self._compile = compile
         self._graphs: Graphs | None = None
         self._peak_of_rest = 0  # the most that the GPU has held besides what is kept here
         self.way: Decoding | None = None  # once it has been opened
@@ -57,7 +58,7 @@ class Scheduler:
                 self._graphs = None
             if not self.way and not runs(self._copy.net):  # NLLB's positions, for one, stay in float32.
                 self._copy.refill_in(torch.float32)
-            self.way = self.way or choose_decoding(self._copy.net, self._name)
+            self.way = self.way or choose_decoding(self._copy.net, self._name, self._compile)
             with torch.no_grad():
                 yield
         finally:
@@ -85,17 +86,22 @@ class Scheduler:
     def waves(self, examples: Sequence[Example], limits: Sequence[int], alone_from: int) -> Iterator[slice]:
         """The examples in order, in as few even parts as there is memory for. One that may grow long goes alone."""
         net = self._copy.net
-        room = _room_for_cache() + (self._graphs.cache.nbytes if self._graphs else 0)
-        row_bytes = self._positions(examples, limits) * cache_bytes_per_token(net.hf.config, net.dtype)
-        most = max(1, int(room // max(1, row_bytes)))
+        free = _free_bytes() + (self._graphs.cache.nbytes if self._graphs else 0)
+        if self.way and not issubclass(self.way.kind, SlotDecoder):  # These read all their prompts in one pass.
+            free /= 2
+        size = rows_per_wave(net.hf.config, net.dtype, self._positions(examples, limits), max(1, len(examples)), free)
+        if size < len(examples):
+            say_once(
+                f"{self._name} answers in several waves, which is slower, since its KV cache would not fit in one."
+            )
         first = 0
         for alone, run in groupby(
             len(e.prompt) + limit >= alone_from for e, limit in zip(examples, limits, strict=True)
         ):
-            count = len(list(run))
-            size = 1 if alone else math.ceil(count / math.ceil(count / most))
-            yield from (slice(start, min(start + size, first + count)) for start in range(first, first + count, size))
-            first += count
+            end = first + len(list(run))
+            step = 1 if alone else size
+            yield from (slice(start, min(start + step, end)) for start in range(first, end, step))
+            first = end
 
     def _positions(self, examples: Sequence[Example], limits: Sequence[int]) -> int:
         longest = max([len(example.prompt) for example in examples], default=1)
@@ -145,7 +151,7 @@ def runs(net: Network) -> bool:
 
 
 @torch.no_grad()
-def choose_decoding(net: Network, name: str) -> Decoding:
+def choose_decoding(net: Network, name: str, compile: bool) -> Decoding:
     """The fastest way that works. `net` is the copy that will decode, and is left on the paths that this way needs."""
     paths = net.paths
     net.autocasts = False
@@ -155,11 +161,15 @@ def choose_decoding(net: Network, name: str) -> Decoding:
     def check(way: Decoding) -> None:
         net.take(paths if issubclass(way.kind, SlotDecoder) else Paths(head=paths.head))
         _check_decoder(net, way, expected)
+        if way == Decoding(SlotDecoder, flash=True):
+            check_long_rows(net.dtype)
 
     if paths.packed and works(name, "a cache of fixed size", partial(check, Decoding(SlotDecoder))):
         way = Decoding(SlotDecoder)
         if paths.flash and works(name, "flash attention in decoding", partial(check, replace(way, flash=True))):
             way = replace(way, flash=True)
+        if compile:
+            compile_layers(net, name, partial(check, way))
         if device().type == "cuda" and works(name, "a CUDA graph", partial(check, replace(way, kind=GraphDecoder))):
             way = replace(way, kind=GraphDecoder)
         return way

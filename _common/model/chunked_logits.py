@@ -15,9 +15,15 @@ from .forward import Network
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """F.linear. For a few rows on an x86 CPU, torch's own takes up to four times as long as these."""
+    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and _HAS_MKL
+    if not plain or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        return F.linear(x, weight, bias)
+    return (_opaque_linear if torch.compiler.is_compiling() else _cpu_linear)(x, weight, bias)
+
+
+def _cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = x.shape[:-1].numel()
-    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and torch.backends.mkl.is_available()
-    if not plain or not 0 < rows <= 64 or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+    if not 0 < rows <= 64:
         return F.linear(x, weight, bias)
     too_small_for_onednn = 1 < rows <= 8 and weight.numel() <= 2**21  # to pay for its set-up
     if too_small_for_onednn and weight.is_contiguous():
@@ -25,6 +31,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = y.T.contiguous().view(*x.shape[:-1], -1)
         return y if bias is None else y + bias
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # oneDNN, in place of MKL
+
+
+_HAS_MKL = torch.backends.mkl.is_available()
+_opaque_linear = torch.library.custom_op("plainkd::linear", _cpu_linear, mutates_args=())  # not compiled for each case
+_opaque_linear.register_fake(F.linear)
 
 
 class Vocabulary(NamedTuple):
@@ -53,7 +64,6 @@ class Head:
     """
 
     def __init__(self, net: Network, vocabulary: Vocabulary = WHOLE, dtype: torch.dtype | None = None) -> None:
-        self._net = net
         self._vocabulary = vocabulary
         self.dtype = dtype or net.dtype  # of the matrix product
         self.weight: Tensor | None = None
@@ -61,6 +71,10 @@ class Head:
         if net.paths.head:
             layer = net.hf.get_output_embeddings()
             self.weight, self.bias = layer.weight, layer.bias
+        config = net.hf.config.get_text_config()
+        self._added = getattr(net.hf, "final_logits_bias", None)
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._cap = getattr(config, "final_logit_softcapping", None)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.finish(self.project(hidden))
@@ -93,17 +107,12 @@ class Head:
 
     def adjust(self, logits: Tensor) -> Tensor:
         """What some models do to their logits: BART adds a bias, Cohere and Granite scale, Gemma 2 caps."""
-        hf = self._net.hf
-        config = hf.config.get_text_config()
-        if hasattr(hf, "final_logits_bias"):
-            logits = logits + hf.final_logits_bias[0]
-        scale = getattr(config, "logit_scale", None) or 1
-        scale /= getattr(config, "logits_scaling", None) or 1
-        if scale != 1:
-            logits = logits * scale
-        cap = getattr(config, "final_logit_softcapping", None)
-        if cap:
-            logits = (logits / cap).tanh() * cap
+        if self._added is not None:
+            logits = logits + self._added[0]
+        if self._scale != 1:
+            logits = logits * self._scale
+        if self._cap:
+            logits = (logits / self._cap).tanh() * self._cap
         return logits
 
     @torch.no_grad()
@@ -147,12 +156,15 @@ class Source(NamedTuple):
     head: Head | None = None
     stop_ids: Tensor | None = None  # those that count as one between these logits and the learner's
 
-    def at(self, chunk: slice, learner: Tensor) -> Tensor:
+    def values(self, learner: Tensor) -> Tensor:
         """Its probability of stopping is divided among the stop tokens as the learner divides its own.
 
         A divergence then has the value and the gradient that it would have with one stop token.
         """
-        values = self.head(self.rows[chunk]) if self.head else self.rows[chunk]
+        if self.head is None:
+            return self.rows
+        with torch.no_grad():
+            values = self.head(self.rows)
         if self.stop_ids is None:
             return values
         total = values.index_select(1, self.stop_ids).logsumexp(1, keepdim=True)
@@ -160,8 +172,8 @@ class Source(NamedTuple):
         return values.index_copy(1, self.stop_ids, total + shares)
 
 
-def _apply(function: Function, logits: Tensor, arguments: Sequence[Tensor]) -> dict[str, Tensor]:
-    values = function(logits, *arguments)
+def _apply(function: Function, logits: Tensor, others: Sequence[Source]) -> dict[str, Tensor]:
+    values = function(logits, *[other.values(logits) for other in others])
     for name, value in values.items():
         if value.shape[:1] != logits.shape[:1]:
             raise Mistake(
@@ -184,8 +196,7 @@ def join_chunks(
     """Each value at every position. The backward pass computes each chunk's logits a second time."""
 
     def values_at(chunk: slice) -> dict[str, Tensor]:
-        logits = head(hidden[chunk])
-        return _apply(function, logits, [other.at(chunk, logits) for other in others])
+        return _apply(function, head(hidden[chunk]), [other._replace(rows=other.rows[chunk]) for other in others])
 
     parts: dict[str, list[Tensor]] = {}
     for chunk in _chunks(hidden, vocabulary):
@@ -194,8 +205,13 @@ def join_chunks(
     return {name: torch.cat(values) for name, values in parts.items()}
 
 
+def sums_of_chunk(function: Function, projected: Tensor, head: Head, others: Sequence[Source]) -> dict[str, Tensor]:
+    values = _apply(function, head.finish(projected), others)
+    return {name: (value if name == "loss" else value.detach()).sum() for name, value in values.items()}
+
+
 def sum_chunks(
-    function: Function, hidden: Tensor, head: Head, others: Sequence[Source], vocabulary: int
+    function: Function, hidden: Tensor, head: Head, others: Sequence[Source], vocabulary: int, sums_of: Function
 ) -> dict[str, Tensor]:
     """Each value's sum. The gradient of "loss" is taken at once for each chunk, so no logits are computed twice."""
     gradients: dict[Any, Tensor] = {}
@@ -212,24 +228,21 @@ def sum_chunks(
         if projected.dtype == torch.float16:  # The loss scale comes later, and until then small gradients would vanish.
             projected = projected.float()
         learned = [(hidden, projected.requires_grad_())] if hidden in gradients else []
-        logits = head.finish(projected)
-        with torch.no_grad():
-            arguments = [other.at(chunk, logits).detach() for other in others]
-        for other, part in zip(others, arguments, strict=True):
+        sources = [other._replace(rows=other.rows[chunk].detach()) for other in others]
+        for other, source in zip(others, sources, strict=True):
             if other.rows in gradients:
-                learned.append((other.rows, part.requires_grad_()))
+                learned.append((other.rows, source.rows.requires_grad_()))
         parts = [part for _, part in learned]
 
-        values = _apply(function, logits, arguments)
-        del logits  # The backward pass has no use for it.
+        values = sums_of(function, projected, head, sources)
         for name, value in values.items():
-            sums[name] = sums.get(name, 0) + value.detach().sum()
+            sums[name] = sums.get(name, 0) + value.detach()
         if chunk.start == 0 and "loss" in values:
             _refuse_other_weights(values["loss"], parts)
         if not parts:
             continue
 
-        found = torch.autograd.grad(values["loss"].sum(), parts, materialize_grads=True)
+        found = torch.autograd.grad(values["loss"], parts, materialize_grads=True)
         for (whole, part), gradient in zip(learned, found, strict=True):
             if part is projected:
                 gradient = head.backward(hidden[chunk], gradient, weight_sum, bias_sum)

@@ -242,11 +242,6 @@ def _with_vectors(stack: Any, ids: Tensor, vectors: Tensor | None, embed: Embed 
         yield ids.where((ids >= 0) & (ids < len(table.weight)), 0)
 
 
-def compile_layers(net: Network) -> None:
-    for layer in layers(net.hf):
-        layer.forward = torch.compile(layer.forward, dynamic=True)
-
-
 @contextmanager
 def recomputed(net: Network) -> Iterator[None]:
     """Passes made in here keep only each layer's input, and their backward pass runs the layer again."""

@@ -10,7 +10,6 @@ from unittest.mock import patch
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
 from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
@@ -25,6 +24,7 @@ from ..tuning.peft_format import merge_adapter
 from ..tuning.projections import in_tower
 from ..types import Row
 from .forward import Network
+from .fusion import cast_experts, fuse_operators
 from .save import DTYPES, PROCESSOR_FILES, adapters_in, find_file, lineage, load_tuning, stored_tuning, tuning_of
 
 
@@ -151,6 +151,7 @@ def build_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, tra
     sketch = _sketch(name, model, config, dtype, trained, fp32)  # so that a refusal comes before the long wait
     _check_room(sketch)
     hf = read(name, torch.float32 if trained or fp32 else dtype, model.args)
+    fuse_operators(hf)
     for key, weight in hf.named_parameters():  # Reading thaws what the model froze.
         weight.requires_grad = sketch.hf.get_parameter(key).requires_grad
 
@@ -183,6 +184,8 @@ def _assemble(
         is_exact = fp32 or weight.requires_grad or weight.ndim < 2 or (whole and key.startswith("hf."))
         if not is_exact:
             weight.data = weight.data.to(dtype)
+    if whole and dtype != torch.float32:
+        cast_experts(hf, dtype)
     net.has_dropout = any(getattr(module, key) for module, key in _dropouts(net))
     net.autocasts = trained or fp32 or tuning.tune != "full"
     return net.eval(), gaps
@@ -355,8 +358,5 @@ def _adjust(hf: Any, dropout: float | None) -> None:
         for module, key in _dropouts(hf):
             setattr(module, key, dropout)
     for module in hf.modules():
-        for key, value in [*vars(module).items(), *module.named_children()]:
-            if isinstance(value, NewGELUActivation):
-                setattr(module, key, nn.GELU("tanh"))  # the same function, in one kernel
-            elif key == "layerdrop":
-                setattr(module, key, 0.0)  # Ranks that skip different layers would wait for each other forever.
+        if hasattr(module, "layerdrop"):
+            module.layerdrop = 0.0  # Ranks that skip different layers would wait for each other forever.

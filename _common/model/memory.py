@@ -57,6 +57,21 @@ def passing_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
     return (6 * sizes.width + 3 * sizes.inner) * dtype.itemsize
 
 
+PREFILL_TOKENS = 8192  # in one of the passes that read the prompts for decoding
+
+
+def decoding_bytes_per_row(config: Any, dtype: torch.dtype, positions: int) -> int:
+    """Its KV cache, and its logits with the copies that sampling makes."""
+    return positions * cache_bytes_per_token(config, dtype) + 32 * config.get_text_config().vocab_size
+
+
+def rows_per_wave(config: Any, dtype: torch.dtype, positions: int, rows: int, free: float) -> int:
+    """How many of `rows` decode at once in `free` bytes: an even share, in as few waves as there is room for."""
+    room = 0.9 * free - PREFILL_TOKENS * passing_bytes_per_token(config, dtype)
+    most = max(1, room // decoding_bytes_per_row(config, dtype, positions))
+    return math.ceil(rows / math.ceil(rows / most))
+
+
 def activation_bytes_per_token(config: Any, dtype: torch.dtype, trained: bool, args: Args) -> int:
     """What a forward pass keeps for the backward pass. A frozen matrix doesn't need its input kept."""
     sizes = _sizes(config)
@@ -197,7 +212,7 @@ class Plan:
         rows = max(self.rows * self.samples, self.args.eval_batch_size * self.scores)
         if not rows or self.pairs:
             return training
-        kept, passing = self._decoding(self.shapes[0], rows, total - held.total())
+        kept, passing = self._decoding(self.shapes[0], rows, _USABLE * total - held.total())
         if kept.total() <= 0.02 * total or (kept + training).total() <= 0.85 * total:  # as Scheduler decides
             training += kept
         return max(training, held + kept + passing, key=Counter.total)
@@ -252,11 +267,10 @@ class Plan:
             copied = 0
         longest = int(self.prompts.max())
         longest = max(longest, min(1 << (longest - 1).bit_length(), self.args.max_prompt_length))
-        row_bytes = (longest + self.args.max_new_tokens) * cache_bytes_per_token(config, self.dtype)
-        most = max(1, 0.7 * (room - copied) // row_bytes)
-        rows = math.ceil(rows / math.ceil(rows / most))  # in one wave
-        prefill = rows * self.prompts.mean() * passing_bytes_per_token(config, self.dtype)
-        kept = _bytes(decoding=copied + rows * row_bytes, logits=rows * shape.vocabulary * 32)
+        positions = longest + self.args.max_new_tokens
+        rows = rows_per_wave(config, self.dtype, positions, rows, room - copied)
+        prefill = min(rows * self.prompts.mean(), PREFILL_TOKENS) * passing_bytes_per_token(config, self.dtype)
+        kept = _bytes(decoding=copied + rows * decoding_bytes_per_row(config, self.dtype, positions))
         return kept, _bytes(activations=prefill)
 
     def fits(self) -> bool:

@@ -153,6 +153,7 @@ class PackedRows:
         return torch.cat(outputs, 1)
 
 
+@torch.compiler.disable  # The compiler would specialise on the rows' number and lengths.
 def _attend_by_layout(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, _: None, **options: Any) -> Any:
     """What transformers calls for attention on the fast path. `layout` is packed rows, or a decoder's cache."""
     # A few tokens would not show these two, so they are refused.

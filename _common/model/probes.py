@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..data.batch import Batch, Example
-from ..distributed import device, say, warn, world_size
+from ..distributed import device, say, say_once, warn, world_size
 from ..errors import Mistake, is_out_of_memory
 from .chunked_logits import Head, leaves
 from .forward import Network, Paths, layers
@@ -72,6 +72,8 @@ def objection_to(attempt: Callable[[], Any]) -> str | None:
     except Exception as error:  # A model can refuse a path in any way at all.
         if is_out_of_memory(error):
             raise
+        if device().type == "cuda":
+            torch.cuda.synchronize()  # This raises if a kernel's assertion failed, which ends all work on the GPU.
         text = str(error).strip().partition("\n")[0][:200]
         return text if type(error) in (ValueError, NotImplementedError) else f"{type(error).__name__}: {text}"
     return None
@@ -80,8 +82,12 @@ def objection_to(attempt: Callable[[], Any]) -> str | None:
 def works(name: str, path: str, attempt: Callable[[], Any]) -> bool:
     objection = objection_to(attempt)
     if objection is not None:
-        say(f"{name} runs without {path} ({objection}): same results, but slower.")
+        fall_back(f"{name} runs without {path}", objection)
     return objection is None
+
+
+def fall_back(what: str, reason: str) -> None:
+    say_once(f"{what} ({reason}): same results, but slower.")
 
 
 def _logits(net: Network, paths: Paths, examples: list[Example] = PROBES) -> Tensor:
@@ -98,10 +104,6 @@ def autocast_if_needed(net: Network) -> None:
     """Some models' code mixes their weights with tensors of another type."""
     if not net.autocasts and objection_to(partial(_logits, net, Paths())):
         net.autocasts = True
-
-
-def _has_flash(net: Network) -> bool:
-    return device().type == "cuda" and net.dtype.itemsize == 2 and torch.cuda.get_device_capability() >= (8, 0)
 
 
 # --- Training and scoring ---
@@ -128,9 +130,12 @@ def _choose_paths(net: Network, name: str) -> Paths:
     flash = replace(packed, flash=True)
     if net.seq2seq or not works(name, "packed rows", partial(check_packing, packed)):
         return padded
-    if not _has_flash(net) or not works(name, "flash attention", partial(check_packing, flash)):
-        return packed
-    return flash
+    if device().type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        advice = "; --dtype fp16 would at least use its tensor cores" if net.dtype != torch.float16 else ""
+        fall_back(f"{name} runs without flash attention", f"this GPU is older than Ampere{advice}")
+    elif device().type == "cuda" and net.dtype.itemsize == 2:
+        return flash if works(name, "flash attention", partial(check_packing, flash)) else packed
+    return packed
 
 
 def _check_model(net: Network) -> None:

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from types import MethodType
 
 import torch
 import torch.distributed as dist
@@ -40,7 +40,7 @@ class PlainCopy:
         self._own: dict[str, Tensor] = {}  # the copies that were made, as opposed to shared
         for layer in self.net.hf.modules():
             if on.type == "cpu" and type(layer) in (nn.Linear, Conv1D):
-                layer.forward = partial(_linear_forward, layer)
+                layer.forward = MethodType(_linear_forward, layer)
 
     @property
     def nbytes(self) -> int:

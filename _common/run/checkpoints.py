@@ -191,12 +191,14 @@ class Checkpoints:
                 "scaler": training.scaler.state_dict(),
                 "metrics_bytes": self._log.size(),
                 "weights_only": weights_only,
-                "checksums": checksums(folder),
+                "checksums": sums | checksums(folder, ".metadata") | checksums(folder, "state.json"),
             }
             write_json(folder / "step.json", record)
 
         with replacing(self._root / f"step-{step}", seal=write_record) as folder:
             save_tensors(tensors, folder)
+            own = checksums(folder, f"__{rank()}_*.distcp")  # Each rank reads only the files that it wrote.
+            sums = {name: value for part in gather(own, patient=True) for name, value in part.items()}
 
     def load(self, step: int, training: TrainingState, state: Row, targets: Sequence[str], args: Args) -> None:
         """`targets` are the trained model's `tuning_targets`."""

@@ -141,8 +141,8 @@ def set_aside(folder: Path) -> None:
     folder.rename(f"{folder}.damaged-{time.time_ns()}")
 
 
-def checksums(folder: Path) -> dict[str, int]:
-    return {str(path.relative_to(folder)): checksum(path) for path in _files(folder)}
+def checksums(folder: Path, pattern: str = "*") -> dict[str, int]:
+    return {str(path.relative_to(folder)): checksum(path) for path in _files(folder) if path.match(pattern)}
 
 
 def matches(folder: Path, expected: dict[str, int]) -> bool:

@@ -3,7 +3,6 @@ from collections import Counter
 import pytest
 import torch
 
-from _common.decoding import cuda_graphs as graphs
 from _common.decoding import kv_cache as cache
 from _common.model import packed_attention as attention
 
@@ -41,5 +40,4 @@ def calls(monkeypatch):
     count(torch.nn.functional, "scaled_dot_product_attention")
     count(attention, "flash")
     count(cache, "flash")
-    graphs._say_once.cache_clear()
     return counter

@@ -12,10 +12,9 @@ from helpers import dense_logits, examples_of, load, random_rows, reference
 import common
 import promptkd
 import seq2seq_ft
-from _common.decoding import scheduler
+from _common.decoding import kv_cache, scheduler
 from _common.decoding.cuda_graphs import GraphDecoder, Graphs
 from _common.decoding.kv_cache import Cache
-from _common.model.memory import cache_bytes_per_token
 
 slow = pytest.mark.slow
 EXAMPLES = examples_of(random_rows(12))
@@ -145,13 +144,30 @@ def test_a_recorded_pick_follows_flags_that_change_between_steps(tiny):
 
 
 @slow
-def test_waves_give_each_row_the_same_answer(tiny, monkeypatch):
+def test_waves_give_each_row_the_same_answer(tiny, monkeypatch, capsys):
     expected, model = cpu_answers(tiny("llama")), load(tiny("llama"))
-    room = 5 * (8 + 20) * cache_bytes_per_token(model.config, model.dtype)
-    monkeypatch.setattr(scheduler, "_room_for_cache", lambda: room)
+    monkeypatch.setattr(scheduler, "rows_per_wave", lambda *_: 4)
     assert sample(model) == expected
     assert model._scheduler._graphs.cache.rows == 4
-    assert model._scheduler._graphs.cache.nbytes <= room
+    assert capsys.readouterr().out.count("in several waves") == 1
+
+
+def test_fragments_of_memory_are_not_taken_for_room(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1000, 10**6))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: torch.cuda.memory_allocated() + 500)
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda: {"inactive_split_bytes.all.current": 300})
+    assert scheduler._free_bytes() == 1200
+
+
+def test_prompts_that_are_read_a_few_at_a_time_give_the_models_own_logits(tiny, monkeypatch, calls):
+    model, examples = load(tiny("llama"), dtype="fp16"), answered(10, steps=3)
+    monkeypatch.setattr(kv_cache, "PREFILL_TOKENS", 3 * max(len(example.prompt) for example in examples))
+    calls.clear()
+    forced(model, examples, steps=1)
+    assert calls["flash"] == 4 * model.config.num_hidden_layers
+    assert (
+        error(forced(model, examples, steps=3).flatten(0, 1), dense_logits(reference(tiny("llama")), examples)) < 0.01
+    )
 
 
 @slow

@@ -174,3 +174,38 @@ def test_a_planted_fault_is_caught_and_named(tiny, plant, path, reason, monkeypa
     assert f"runs without {path} (" in line and reason in line
     assert (model._net.paths, model._scheduler.way) != (EVERY_PATH, FASTEST_WAY)
     assert calls["capture_end failed"] == 0
+
+
+def test_a_kernel_that_is_wrong_only_on_long_rows_is_caught(tiny, monkeypatch, capsys):
+    flash = cache.flash
+    monkeypatch.setattr(cache, "flash", lambda *args: flash(*args[:6], args[6].clamp(max=256)))
+    assert not load(tiny("llama"), dtype="bf16")._scheduler.way.flash
+    assert "its results for long rows differ" in capsys.readouterr().out
+
+
+def test_a_probe_does_not_go_on_after_a_failed_assertion_in_a_kernel(tiny, monkeypatch):
+    def failed(*_):
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+    def failing(*_):
+        monkeypatch.setattr(torch.cuda, "synchronize", failed)  # as every later call does
+        failed()
+
+    monkeypatch.setattr(attention, "flash", failing)
+    with pytest.raises(torch.AcceleratorError):
+        load(tiny("llama"), dtype="bf16")
+
+
+@pytest.mark.simulated
+def test_a_qwen3_layer_decodes_a_token_in_28_operators(tiny):
+    from simulated_cuda import counts
+
+    def recorded(layers):
+        model = load(tiny("qwen3", num_hidden_layers=layers), dtype="bf16")
+        model._scheduler._graphs = None
+        counts.clear()
+        with model.decoder(examples_of(random_rows(3)), 2) as decoder:
+            decoder.next_logits(decoder.next_logits(None).argmax(-1))
+        return counts["recorded_launches"]
+
+    assert recorded(3) - recorded(2) <= 28

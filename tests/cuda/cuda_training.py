@@ -1,10 +1,13 @@
 """Forward and backward passes on the device, against the model's own in float64."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
 from devices import error
 from helpers import dense_logits, examples_of, labels_of, load, random_rows, reference
+from transformers.integrations import moe
 
 import common
 from _common.model import chunked_logits as head
@@ -143,3 +146,53 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over(tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(common.Mistake, match="driver is too old"):
         load(tiny())
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_named_as_the_cause(tiny, monkeypatch):
+    def refuse(*_, **__):
+        raise torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device")
+
+    folder = tiny()
+    monkeypatch.setattr(torch, "ones", refuse)
+    with pytest.raises(common.Mistake, match="it is too old for this torch"):
+        load(folder)
+
+
+def test_an_old_gpu_is_told_of_fp16(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    assert load(tiny(), dtype="auto", trained=False).dtype == torch.float32
+    assert "older than Ampere; --dtype fp16" in capsys.readouterr().out
+
+
+def test_trained_experts_multiply_in_16_bits(tiny, monkeypatch):
+    folder = tiny("mixtral", num_experts_per_tok=4)
+    model, exact = load(folder, dtype="bf16"), reference(folder, torch.float32)
+    types, product = set(), moe._grouped_mm
+    with monkeypatch.context() as patch:
+        patch.setattr(moe, "_grouped_mm", lambda x, weight, **k: types.add(weight.dtype) or product(x, weight, **k))
+        for experts in (module for module in model._net.modules() if hasattr(module, "is_transposed")):
+            experts.config._experts_implementation = "grouped_mm"
+        batch = common.Batch(EXAMPLES)
+        common.chunked(cross_entropy, model(batch), batch.labels)["loss"].backward()
+    F.cross_entropy(dense_logits(exact, EXAMPLES).float(), labels_of(EXAMPLES), reduction="sum").backward()
+    assert types == {torch.bfloat16}
+    assert {weight.dtype for weight in model.weights.values()} == {torch.float32}
+    assert max(gradient_errors(model, exact)) < 0.15
+
+
+def test_the_allocator_expands_its_segments_unless_the_user_has_chosen(tiny, monkeypatch):
+    load(tiny())
+    assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF")
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64")
+    load(tiny())
+    assert "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
+
+
+def test_offloaded_adamw_gets_its_share_of_the_cores(tiny, monkeypatch):
+    asked = []
+    monkeypatch.setattr(os, "cpu_count", lambda: 4 * torch.cuda.device_count())
+    monkeypatch.setattr(torch, "set_num_threads", asked.append)
+    common.Model(tiny(), common.Args(parallel="fsdp", cpu_offload=True))
+    assert asked == [4]

@@ -22,6 +22,7 @@ def operators(namespace):
         space, _, rest = full_name.partition("::")
         name, _, overload = rest.partition(".")
         composite = has_kernel(full_name, "CompositeImplicitAutograd") and not has_kernel(full_name, "CPU")
+        composite &= name not in _STAND_INS
         if space == namespace and not composite:
             yield name, getattr(getattr(getattr(torch.ops, space), name), overload or "default")
 
@@ -123,6 +124,17 @@ def _layer_norm(op, x, shape, weight, *args):
     return op(x, shape, weight, *args)
 
 
+def _rms_norm(op, x, shape, weight, eps):
+    scale = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (x.float() * scale * weight).to(x.dtype), scale
+
+
+def _rms_norm_backward(op, grad, x, shape, scale, weight, wanted):
+    normed, upstream = x.float() * scale, grad.float() * weight
+    grad_x = scale * (upstream - normed * (upstream * normed).mean(-1, keepdim=True))
+    return grad_x.to(x.dtype), (grad * normed).flatten(0, -2).sum(0).to(weight.dtype)
+
+
 def _product(op, *args, **kwargs):
     """A GPU adds up 16-bit products in float32. So does this, which on many CPUs is also ten times as fast."""
     if "out" in kwargs or {getattr(x, "dtype", None) for x in args} not in ({torch.bfloat16}, {torch.float16}):
@@ -137,5 +149,7 @@ _STAND_INS = {
     "_softmax_backward_data": _softmax_backward,
     "_log_softmax_backward_data": _softmax_backward,
     "histc": _histc,
+    "_fused_rms_norm": _rms_norm,
+    "_fused_rms_norm_backward": _rms_norm_backward,
     "native_layer_norm": _layer_norm,
 }

@@ -126,6 +126,7 @@ _CUDA = {
     # Memory
     "empty_cache": _empty_cache,
     "mem_get_info": memory.free_and_total,
+    "memory_stats": _always({}),
     "memory_allocated": memory.allocated,
     "memory_reserved": memory.allocated,
     "max_memory_allocated": memory.peak,
