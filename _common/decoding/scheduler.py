@@ -169,7 +169,7 @@ def choose_decoding(net: Network, name: str, compile: bool) -> Decoding:
         if paths.flash and works(name, "flash attention in decoding", partial(check, replace(way, flash=True))):
             way = replace(way, flash=True)
         if compile:
-            compile_layers(net, name, partial(check, way))
+            compile_layers(net, name, "compiled decoding", partial(check, way))
         if device().type == "cuda" and works(name, "a CUDA graph", partial(check, replace(way, kind=GraphDecoder))):
             way = replace(way, kind=GraphDecoder)
         return way

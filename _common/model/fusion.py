@@ -75,12 +75,12 @@ def _compiler() -> Callable[[Any], Any]:
     return partial(torch.compile, dynamic=True)
 
 
-def compile_layers(net: Network, name: str, check: Callable[[], None]) -> None:
+def compile_layers(net: Network, name: str, path: str, check: Callable[[], None]) -> None:
     """Compile each layer, but for its attention, and keep that if `check` still passes."""
     forwards = {layer: layer.forward for layer in layers(net.hf)}
     for layer, forward in forwards.items():
         layer.forward = _compiler()(forward)
-    if not works(name, "compiled layers", check):
+    if not works(name, path, check):
         for layer, forward in forwards.items():
             layer.forward = forward
 
@@ -90,7 +90,7 @@ def compile_for_training(net: Network, name: str) -> None:
     """The compiler tunes its kernels to the first sizes that it meets, so this probe has several hundred tokens."""
     batch = Batch([Example([3 + row % 5, 3 + row // 5 % 5, 3 + row // 25, 4, 7, 5], [3]) for row in range(125)])
     expected = Head(net)(net(batch).hidden)
-    compile_layers(net, name, lambda: compare(Head(net)(net(batch).hidden), expected, net.dtype))
+    compile_layers(net, name, "compiled layers", lambda: compare(Head(net)(net(batch).hidden), expected, net.dtype))
 
 
 _compiles: dict[tuple, bool] = {}  # for each function that `chunked` was given, with and without gradient

@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 import shutil
 import signal
+import zlib
 
 import pytest
 import torch
@@ -92,3 +94,28 @@ def test_state_that_would_come_back_changed_is_refused_at_the_first_step(tmp_pat
 def test_checkpoints_go_by_the_clock_too(tmp_path, flags, expected):
     toy.train(tmp_path, kill_in=3, **{"save_every": 100, "keep": 1} | flags)
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == expected
+
+
+def note_checksums_and_fall_back():
+    from _common.model.probes import fall_back
+    from _common.run import folder
+
+    def noted(path, checksum=folder.checksum):
+        if path.suffix == ".distcp":
+            print(f"rank {common.rank()} read {path.name}", flush=True)
+            fall_back("All ranks", "a reason")
+            fall_back(f"Rank {common.rank()}", "a reason")
+        return checksum(path)
+
+    folder.checksum = noted
+
+
+@pytest.mark.slow
+def test_each_rank_sums_its_own_files_and_any_rank_can_report_a_fallback(tiny, rows, tmp_path):
+    flags = {"model": tiny(), "train": rows, "steps": 1, "save_every": 1, "parallel": "fsdp"}
+    said = finish("sft", tmp_path / "run", 2, fault=(note_checksums_and_fall_back,), **flags).out
+    assert sorted(re.findall(r"rank (\d) read __(\d)", said)) == [("0", "0"), ("1", "1")]
+    assert [said.count(f"{who} (a reason)") for who in ("All ranks", "Rank 0", "Rank 1")] == [1, 1, 1]
+    checkpoint = tmp_path / "run/checkpoints/step-1"
+    stored = json.loads((checkpoint / "step.json").read_text())["checksums"]
+    assert stored == {path.name: zlib.crc32(path.read_bytes()) for path in checkpoint.iterdir() if path.stem != "step"}
