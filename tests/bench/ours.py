@@ -88,7 +88,7 @@ def main() -> None:
         hooks = mock.patch.multiple(common.Run, log=log, report_dev=report_dev)
         with hooks, redirect_stdout(sys.stderr), suppress(Measured):
             common.launch(script.main, script.Args)
-    meter.report(f"{script.__name__}.py", tokens)
+    meter.report(f"{script.__name__}.py" + " --compile" * ("--compile" in others), tokens)
 
 
 if __name__ == "__main__":

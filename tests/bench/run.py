@@ -28,13 +28,13 @@ class Workload(NamedTuple):
 
 
 SMOLLM2 = ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
-ON_GPU = {"promptkd": (16, 2), "kd": (32, 8), "sft": (32, 8)}
+ON_GPU = {"promptkd": (32, 16, 8), "kd": (32, 8), "sft": (32, 8)}
 WORKLOADS = {
     "cpu": Workload("gpt2", "distilgpt2", 40, 8, (128, 128), 3, {"promptkd": (1, 4), "kd": (1, 2), "sft": (1, 2, 8)}),
     "cpu-smollm2": Workload(*SMOLLM2, None, 8, (64, 64), 3, {"kd": (8, 4, 2)}, unshared=True),
     "gpu": Workload("gpt2-xl", "gpt2", 75, 32, (256, 256), 8, ON_GPU),
     "gpu-large-vocabulary": Workload(
-        "qwen2.5-3b", "qwen2.5-0.5b", 75, 32, (256, 256), 8, ON_GPU | {"promptkd": (4, 2)}
+        "qwen2.5-3b", "qwen2.5-0.5b", 75, 32, (256, 256), 8, ON_GPU | {"promptkd": (16, 8, 4)}
     ),
     "gpu-long-answers": Workload("qwen3-8b", "qwen3-1.7b", 2000, 64, (256, 4096), 3, {"promptkd": (1,), "kd": (4, 2)}),
 }
@@ -55,7 +55,7 @@ def model(load: Workload, name: str, folder: str) -> str:
     return f"{folder}/{name}"
 
 
-def jobs(name: str, decoder: str, encoder_decoder: str) -> dict[str, list[list[str]]]:
+def jobs(name: str, decoder: str, encoder_decoder: str, compiled: bool = False) -> dict[str, list[list[str]]]:
     """For each job our command, and then its peer's at every setting worth trying."""
     load = WORKLOADS[name]
     peers = {"promptkd": "plain_promptkd.py", "kd": "trl_on_policy.py", "sft": "trl_sft.py"}
@@ -64,7 +64,7 @@ def jobs(name: str, decoder: str, encoder_decoder: str) -> dict[str, list[list[s
         theirs = [[peers[job], f"--micro-batch-size={size}"] for size in micro_batches]
         if job == "kd" and name.startswith("gpu"):
             theirs += [[*command, "--cache=static"] for command in theirs]
-        found[job] = [["ours.py", job, "--dropout=0"], *theirs]
+        found[job] = [["ours.py", job, "--dropout=0", *["--compile"] * compiled], *theirs]
 
     def decoding(*words: str) -> list[list[str]]:
         return [["decoding.py", side, *words] for side in ("ours", "generate")]
@@ -81,6 +81,8 @@ def jobs(name: str, decoder: str, encoder_decoder: str) -> dict[str, list[list[s
 
 def call(script: str, *words: str) -> str:
     done = subprocess.run([sys.executable, Path(__file__).parent / script, *words], capture_output=True, text=True)
+    if done.returncode and "OutOfMemoryError" in done.stderr and script != "ours.py":
+        return json.dumps({"name": f"{script}, out of memory", "tokens": 0, "seconds": 1, "peak_gib": 0})
     if done.returncode:
         sys.exit(f"{script} failed:\n{done.stderr[-3000:]}")
     return done.stdout
@@ -127,12 +129,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="of each run, warm-up included (default: the workload's)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of our side and of the fastest peer")
     parser.add_argument("--settings", type=int, default=9, help="how many a peer tries, the most promising first")
+    parser.add_argument("--compile", action="store_true", help="give our scripts --compile")
     parser.add_argument("--decoder", default="distilbert/distilgpt2", help="the model of the greedy job")
     parser.add_argument("--encoder-decoder", default="google/flan-t5-small", help="the model of the seq2seq jobs")
     args = parser.parse_args()
     load = WORKLOADS[args.workload]
     load = load._replace(steps=args.steps or load.steps)
-    commands = jobs(args.workload, args.decoder, args.encoder_decoder)
+    commands = jobs(args.workload, args.decoder, args.encoder_decoder, args.compile)
     if not commands.keys() >= set(args.jobs or ()):
         parser.error(f"the jobs of {args.workload} are {', '.join(commands)}")
     print("| Job | Side | Tokens a step | Step, s | Tokens/s | Peak GiB | Our speed over it |")
