@@ -177,7 +177,7 @@ class Model(Tokens):
         self._net = cast(Network, wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped)
         self._list_weights(self._net)
         self.ends_with_eos |= not self._net.can_end_turn
-        copy = PlainCopy(self._structure, self.all_weights, self.dtype, device())
+        self._copy = copy = PlainCopy(self._structure, self.all_weights, self.dtype, device())
         longest_prompt = min(self.args.max_prompt_length, self.context)
         self._scheduler = Scheduler(
             self.name, copy, longest_prompt, self.forced_ids, self._rescaled_after, self.args.compile
@@ -289,6 +289,15 @@ class Model(Tokens):
             yield
         finally:
             self._exchange(others)
+
+    @contextmanager
+    def using_prefix(self, vectors: Tensor) -> Iterator[None]:
+        """`vectors`, [m, D], go before every row that the model reads or answers, and take no gradient."""
+        self._net.prefix = self._copy.net.prefix = vectors.detach().to(device())
+        try:
+            yield
+        finally:
+            self._net.prefix = self._copy.net.prefix = None
 
     @torch.no_grad()
     def _exchange(self, others: dict[str, Tensor]) -> None:

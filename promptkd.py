@@ -24,7 +24,7 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -50,7 +50,7 @@ class Args(common.DistillationArgs):
     base_kl: Direction = common.flag("reverse", "reverse is KL(p_P || p_0), forward KL(p_0 || p_P)")
     base_coef: float = common.flag(1.0, "c, the anchor's weight before it fades")
     teacher_dropout: bool = common.flag(False, "turn the teacher's dropout on in phase 2, as the published code does")
-    exposure_bias: bool = common.flag(False, "report the ExAccErr curve of each --test, or else of the dev rows")
+    exposure_bias: bool = common.flag(False, "measure ExAccErr at each dev evaluation, and on each --test")
     exposure_samples: int = common.flag(3, "answers per prompt and model for --exposure-bias", low=1)
     schedule: common.Schedule = "constant"
     full_lr = 5e-5  # the default of --lr
@@ -175,10 +175,17 @@ def main(args: Args) -> None:
         optimizers = [adamw([soft_prompt], args), adamw(student.weights.values(), args)]
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
         save = partial(_save, student, soft_prompt)
+        teacher_answers = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs it whole.
+
+        def measure(split: common.Split, generate: bool = True) -> tuple[common.Scores, list[common.Prediction]]:
+            scores, predictions = evaluate(student, teacher, split, args, generate)
+            if args.exposure_bias:
+                scores |= exposure_bias(student, teacher, split, args)
+            return scores, predictions
+
         if data.dev and run.needs_baselines:
-            run.report_baseline("untrained", *evaluate(student, teacher, data.dev, args, args.generates_on_dev))
-            generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
-            run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, generate))
+            run.report_baseline("untrained", *measure(data.dev, args.generates_on_dev))
+            run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, teacher_answers))
 
         for step in run.steps(len(data.train), weights, optimizers, scaler):
             examples = data.train.step_share(step, args)
@@ -190,21 +197,21 @@ def main(args: Args) -> None:
                 _warn_of_a_bad_start(metrics["base_kl"])
             run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
             if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, teacher, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, save)
+                run.report_dev(step, *measure(data.dev, args.generates_on_dev), args.best_metric, save)
             run.checkpoint(step)
         run.save_final(save)
 
-        final_splits = data.tests
-        if data.dev and args.exposure_bias and not data.tests:
-            final_splits = {"dev": data.dev}
-        if final_splits and run.best:
+        if data.dev and run.best and not args.no_baselines:  # What has the prompt made of the teacher?
+            best_prompt = load_file(run.best / "teacher_prompt.safetensors")["prompt"]
+            with teacher.using_prefix(best_prompt):  # first in each row, as `with_soft_tokens` has it
+                run.report_beside_best("prompted", *evaluate(teacher, None, data.dev, args, teacher_answers))
+        if data.tests and run.best:
             load(student, args, run.best)
-        for name, split in final_splits.items():
-            scores, predictions = evaluate(student, teacher, split, args)
-            if args.exposure_bias:
-                scores |= exposure_bias(student, teacher, split, args)
-            run.report_test(name, scores, predictions)
+        splits = data.tests
+        if data.dev and args.exposure_bias and not run.best and not splits:  # No step has measured it.
+            splits = {"dev": data.dev}
+        for name, split in splits.items():
+            run.report_test(name, *measure(split))
         run.finish()
 
 
@@ -270,13 +277,14 @@ def exposure_bias(student: common.Model, teacher: common.Model, split: common.Sp
     """ExAccErr(l) = 100 (R(l) - E(l)) / E(l), for each length l (Arora et al., arXiv 2204.01171).
 
     Both add up KL(p_0 || q) over an answer's first l steps: R along the student's answers, E along the teacher's.
+    `exaccerr_last` is the value at the greatest length.
     """
     along_student = _accumulated_kl(student, student, teacher, split, args)
     along_teacher = _accumulated_kl(teacher, student, teacher, split, args)
     curve = {}
     for length, (r, e) in enumerate(zip(along_student[: split.limit], along_teacher, strict=False), 1):
         if e > 0:
-            curve[f"exaccerr/{length}"] = 100 * (r - e) / e
+            curve[f"exaccerr/{length}"] = curve["exaccerr_last"] = 100 * (r - e) / e
     return curve
 
 

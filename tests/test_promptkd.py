@@ -1,8 +1,11 @@
 import copy
+import json
 import math
+import re
 
 import pytest
 import torch
+import transformers
 from helpers import (
     DECODERS,
     VOCABULARY,
@@ -192,6 +195,45 @@ def test_exposure_bias_against_its_definition(tiny, rows, tmp_path, sampled):
     for length in (1, 3, 8):
         r, e = accumulated(sampled[1:4], length), accumulated(sampled[4:7], length)
         assert scores[f"exaccerr/{length}"] == pytest.approx(100 * (r - e) / e, abs=0.01)
+
+
+def test_exposure_bias_is_measured_at_each_dev_evaluation(tiny, rows, tmp_path):
+    given = {
+        "teacher": tiny(seed=1),
+        "student": tiny(),
+        "dev": write_rows(tmp_path / "d.jsonl", random_rows(3, seed=1)),
+    }
+    given |= {"exposure_bias": True, "exposure_samples": 1}
+    out = run(promptkd, tmp_path / "run", train=rows, steps=2, eval_every=1, lr=0.01, **given)
+    again = run(
+        promptkd, tmp_path / "again", steps=0, **given | {"student": out / "final", "test": given["dev"], "dev": None}
+    )
+    first, last = metrics(out, "exaccerr_last", "dev")
+    assert first != last == pytest.approx(results(again)["d"]["exaccerr/8"], abs=0.01)
+
+
+def test_the_prompted_teacher_is_evaluated_under_the_best_steps_prompt(tiny, rows, tmp_path, capsys):
+    held = random_rows(4, seed=1)
+    dev = write_rows(tmp_path / "held.jsonl", held)
+    given = {"teacher": tiny("llama", 1), "student": tiny(), "train": rows, "dev": dev, "test": dev}
+    out = run(promptkd, tmp_path / "run", steps=4, eval_every=1, lr=0.3, best_metric="rougeL", **given)
+    best = json.loads((out / "best/scores.json").read_text())["step"]
+    assert best < 4 and metrics(out, "step", "held") == metrics(out, "step", "dev/prompted") == [best]
+
+    teacher, examples = reference(given["teacher"]), examples_of(held)
+    prompt = load_file(out / "best/teacher_prompt.safetensors")["prompt"].double()
+    loss = torch.nn.functional.cross_entropy(dense_logits(teacher, examples, prompt), labels_of(examples))
+    assert metrics(out, "loss", "dev/prompted") == pytest.approx([loss.item()], rel=1e-4)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(given["teacher"])
+    for example, line in zip(examples, read_lines(out / "predictions/baselines/prompted.jsonl"), strict=True):
+        embeddings = torch.cat([prompt, teacher.get_input_embeddings()(torch.tensor(example.prompt))])
+        (answer,) = teacher.generate(inputs_embeds=embeddings[None], max_new_tokens=8, do_sample=False).tolist()
+        assert line["prediction"] == tokenizer.decode([token for token in answer if token != 0]).strip()
+
+    said = capsys.readouterr().out
+    assert re.search(r"untrained +trained +teacher +prompted", said)
+    before, after = (read_lines(out / f"predictions/{name}.jsonl")[0] for name in ("baselines/untrained", "dev"))
+    assert f"before: {before['prediction']!r}\n  after:  {after['prediction']!r}" in said
 
 
 def test_prompts_alone_are_enough_to_learn_from(tiny, tmp_path):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FrameType
@@ -18,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..data.splits import Data
-from ..disk import write_json
+from ..disk import read_json, read_lines, write_json
 from ..distributed import gather, on_rank_zero, rank, say, stop, wait_for_ranks, warn, warn_once
 from ..errors import blame
 from ..evaluation.metrics import Prediction
@@ -262,12 +263,21 @@ class Run:
             with replacing(self.out / "final") as folder:
                 save(folder)
 
+    def report_beside_best(self, name: str, scores: Scores, predictions: Sequence[Prediction]) -> None:
+        """The dev metrics of something else that was trained, such as a prompted teacher, for the closing table."""
+        self._baselines[name] = scores
+        self._log.add_scores(f"dev/{name}", self._evaluated_step(), scores)
+        on_rank_zero(partial(self._log.write_predictions, f"baselines/{name}", predictions))
+
+    def _evaluated_step(self) -> int:
+        return on_rank_zero(lambda: read_json(self.best / "scores.json")["step"] if self.best else self.total_steps)
+
     def report_test(self, name: str, scores: Scores, predictions: Sequence[Prediction]) -> None:
         _check_losses(name, self.total_steps, scores)
         scores = _marked(scores, self._data and self._data.tests.get(name))
         self._results[name] = scores
         split = f"test/{name}" if name in ("train", "dev") else name
-        self._log.add_scores(split, self.total_steps, scores)
+        self._log.add_scores(split, self._evaluated_step(), scores)
         on_rank_zero(partial(self._log.write_predictions, name, predictions))
         if self._only_evaluates:
             show_answers(predictions)
@@ -283,11 +293,22 @@ class Run:
         self._best.commit()
         write_json(self.out / "results.json", with_nulls(results))
         self._checkpoints.remove_weights_only()
-        baselines = self._log.baselines()
+        baselines = self._log.baselines() | self._baselines
         if baselines and dev:
+            _show_before_and_after(self.out / "predictions")
             show_comparison(baselines, dev)
         model = None if self._only_evaluates else self.best or self.out / "final"
         show_ending(results, self.out / "results.json", model)
+
+
+def _show_before_and_after(predictions: Path) -> None:
+    """The answers to the first three dev rows, which tell what a metric can't."""
+    pairs = zip(
+        read_lines(predictions / "baselines/untrained.jsonl"), read_lines(predictions / "dev.jsonl"), strict=False
+    )
+    for before, after in islice((pair for pair in pairs if "prediction" in pair[0]), 3):
+        say(f"  ...{before['prompt'][-100:]!r}")
+        say(f"  before: {before['prediction'][:300]!r}\n  after:  {after['prediction'][:300]!r}")
 
 
 def _marked(scores: Scores, split: Any) -> Scores:
