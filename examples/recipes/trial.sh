@@ -36,3 +36,5 @@ for run in "${compared[@]}"; do
     greedy+=("$OUT/$name")
 done
 report "$OUT/warm-up" "$OUT/teacher" --reference teacher --baseline on-policy
+echo "Greedy, with a row for each seed:"
+python "$root/examples/report.py" "${greedy[@]}" --baseline on-policy
