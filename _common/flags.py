@@ -112,33 +112,25 @@ def _typed(hint: Any, default: Any) -> Row:
 
 
 def _help(text: str, default: Any) -> str:
+    if isinstance(default, bool):
+        default = "on" if default else "off"
+    elif isinstance(default, tuple):
+        default = " ".join(map(str, default))
     if default is MISSING:
         text += " (required)"
     elif "(default: " not in text:
-        text += f" (default: {_as_typed(default) or 'none'})"
+        text += f" (default: {str(default) or 'none'})"
     return text.replace("%", "%%")
-
-
-def _as_typed(value: Any) -> str:
-    if isinstance(value, tuple):
-        return " ".join(map(str, value))
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return str(value)
 
 
 def _check_range(name: str, value: Any, about: Mapping[str, Any]) -> None:
     low, high = about["low"], about["high"]
-    numbers = value if isinstance(value, tuple) else [value]
-    for number in numbers:
+    for number in value if isinstance(value, tuple) else [value]:
         if type(number) is int and number > _LARGEST_WHOLE_NUMBER:
             raise Mistake(f"{option(name)} is {number}, which is too large")
-        if type(number) not in (int, float):
-            continue
-        if low <= number <= high and math.isfinite(number):
-            continue
-        limit = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-        raise Mistake(f"{option(name)} is {number}, but must be {limit}")
+        if type(number) in (int, float) and not (low <= number <= high and math.isfinite(number)):
+            limit = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+            raise Mistake(f"{option(name)} is {number}, but must be {limit}")
 
 
 # --- The shared flags ---

@@ -83,24 +83,19 @@ def _cut_config(config: Any, cut: Cut) -> None:
         raise Mistake(f"the teacher's {refused[0]} ties what a layer does to its number, so it can't be cut")
 
     setattr(config, cut.field, len(cut.kept))
-    for name in filter(stored.get, _ONE_PER_LAYER):
-        entries = [stored[name][layer] for layer in cut.kept]
-        setattr(config, name, entries)
-        for kind in sorted(set(stored[name]) - set(entries)):
-            _warn_of_lost_kind(f"has {kind!r} in {name}")
-    for name in filter(stored.get, _LAYER_NUMBERS):
-        setattr(config, name, [new for new, old in enumerate(cut.kept) if old in stored[name]])
-        inside = {layer in stored[name] for layer in range(cut.depth)}
-        for lost in inside - {layer in stored[name] for layer in cut.kept}:
-            _warn_of_lost_kind(f"is {'among' if lost else 'outside'} its {name}")
-    for name in filter(stored.get, _LEADING_COUNTS):
-        setattr(config, name, sum(layer < stored[name] for layer in cut.kept))
-        if cut.kept[-1] < stored[name] < cut.depth:
-            _warn_of_lost_kind(f"lies past its {name}")
-
-
-def _warn_of_lost_kind(what: str) -> None:
-    common.warn(f"no kept layer {what}. Another --layers may keep one")
+    for name in filter(stored.get, _ONE_PER_LAYER + _LAYER_NUMBERS + _LEADING_COUNTS):
+        value = stored[name]
+        if name in _ONE_PER_LAYER:
+            setattr(config, name, [value[layer] for layer in cut.kept])
+            kinds = [f"has {entry!r} in" for entry in value]
+        elif name in _LAYER_NUMBERS:
+            setattr(config, name, [new for new, old in enumerate(cut.kept) if old in value])
+            kinds = ["is among its" if layer in value else "is outside its" for layer in range(cut.depth)]
+        else:
+            setattr(config, name, sum(layer < value for layer in cut.kept))
+            kinds = ["lies within its" if layer < value else "lies past its" for layer in range(cut.depth)]
+        for lost in sorted(set(kinds) - {kinds[layer] for layer in cut.kept}):
+            common.warn(f"no kept layer {lost} {name}. Another --layers may keep one")
 
 
 def _record_cut(path: Path, whole: Any, cut: Any) -> None:

@@ -267,11 +267,6 @@ def _dialogue_row(history: list[str], facts: list[str], response: str) -> Row:
     return {"source": f"历史：{said} 图谱：{known}", "target": response}
 
 
-def _fact(triple: Any) -> str:
-    parts = [get(triple, part) for part in ("name", "attrname", "attrvalue")]
-    return "，".join(parts)
-
-
 def kdconv(record: Any) -> Iterator[Row]:
     """KdConv dialogues: the native files, or CPM-2's history/kg/response lines."""
     if isinstance(record, dict) and "messages" not in record:
@@ -284,7 +279,7 @@ def kdconv(record: Any) -> Iterator[Row]:
         message = get(turn, "message")
         if history:  # The opening turn answers nothing.
             triples = get(turn, "attrs", list, default=[])
-            facts = [_fact(triple) for triple in triples]
+            facts = ["，".join(get(triple, part) for part in ("name", "attrname", "attrvalue")) for triple in triples]
             yield _dialogue_row(history, facts, message)
         history.append(message)
 
@@ -294,24 +289,20 @@ def _spaced(record: Any, field: str) -> str:
     return get(record, field).replace("\u3000", " ")
 
 
-def _candidate(record: Any, query: str, document: Any) -> Row:
-    row = {
-        "query_id": get(record, "query_id", str, int),
-        "query": query,
-        "document_id": get(document, "sogou_id", str, int),
-        "document": _spaced(document, "title"),
-    }
-    if "label" in document:
-        row["label"] = get(document, "label", int, float)
-    return row
-
-
 def sogou_log(record: Any, fits: Fits) -> Iterator[Row | None]:
     """Sogou-Log: pairs of titles to train on, or each query's candidates to rank."""
     query = _spaced(record, "query")
     if "doc" in record:  # No candidate is dropped, since that would change the scores.
         for document in get(record, "doc", list):
-            yield _candidate(record, query, document)
+            row = {
+                "query_id": get(record, "query_id", str, int),
+                "query": query,
+                "document_id": get(document, "sogou_id", str, int),
+                "document": _spaced(document, "title"),
+            }
+            if "label" in document:
+                row["label"] = get(document, "label", int, float)
+            yield row
         return
     pos = _spaced(record, "pos_doc")
     neg = _spaced(record, "neg_doc")
@@ -333,12 +324,6 @@ class _Shown(NamedTuple):
     positives: int = 0
     negatives: int = 0
     explanations: bool = False
-
-
-class _Instance(NamedTuple):
-    number: int
-    input: str
-    references: list[str]
 
 
 _MIXED = [  # Tk-Instruct's five encodings
@@ -366,13 +351,6 @@ def _example(kind: str, number: int, example: Any, explain: bool) -> str:
     return text + "\n"
 
 
-def _longest_start(text: str, fits: Fits) -> str:
-    """As many of the text's first words as fit."""
-    ends = [word.end() for word in _WORDS.finditer(text)]
-    kept = bisect.bisect_left(ends, True, key=lambda end: not fits(text[:end]))
-    return text[: ends[kept - 1]] if kept else ""
-
-
 def _source(task: Any, title: str, instance: str, shown: _Shown, fits: Fits) -> str:
     """The prompt for one instance. To fit, examples go first, then the definition's end; the instance stays whole."""
     definition = ""
@@ -385,11 +363,10 @@ def _source(task: Any, title: str, instance: str, shown: _Shown, fits: Fits) -> 
             definition = f"Definition: {_sentence(definition)}\n\n"
         return title + definition + examples + ending
 
-    def fits_alone(definition: str) -> bool:
-        return fits(source(definition))
-
-    if not fits_alone(definition):
-        return source(_longest_start(definition, fits_alone))
+    if not fits(source(definition)):  # Keep as many of the definition's first words as fit.
+        ends = [word.end() for word in _WORDS.finditer(definition)]
+        kept = bisect.bisect_left(ends, True, key=lambda end: not fits(source(definition[:end])))
+        return source(definition[: ends[kept - 1]] if kept else "")
     examples = ""
     counts = {"Positive": shown.positives, "Negative": shown.negatives}
     for kind, count in counts.items():
@@ -404,22 +381,20 @@ def _source(task: Any, title: str, instance: str, shown: _Shown, fits: Fits) -> 
     return source(definition, examples)
 
 
-def _instances(path: Path, task: Any, split: str, args: argparse.Namespace) -> list[_Instance]:
-    """The task's instances that belong to the split."""
+def _instances(path: Path, task: Any, split: str, args: argparse.Namespace) -> list[tuple[int, str, list[str]]]:
+    """The number, the input and the references of each of the task's instances that belong to the split."""
     instances = []
     for number, instance in enumerate(get(task, "Instances", list), 1):
         with _at(f"instance {number}"):
-            text = get(instance, "input")
-            references = get_texts(instance, "output")
-        instances.append(_Instance(number, text, references))
+            instances.append((number, get(instance, "input"), get_texts(instance, "output")))
     if split in ("unseen", "dev"):
         return instances[: args.eval_instances]
     random.Random(f"{args.seed} {path.stem}").shuffle(instances)
     trained = instances[: args.train_instances]
     if split == "train":
         return trained
-    trained_inputs = {instance.input for instance in trained}  # by text, since a task may repeat an input
-    others = [instance for instance in instances if instance.input not in trained_inputs]
+    trained_inputs = {text for _, text, _ in trained}  # by text, since a task may repeat an input
+    others = [(number, text, references) for number, text, references in instances if text not in trained_inputs]
     return others[: args.eval_instances]
 
 
@@ -433,15 +408,13 @@ def _split_lines(paths: list[Path], split: str, args: argparse.Namespace, fits: 
         with _at(path):
             category = get_texts(task, "Categories")[0]
             about = {"task_name": path.stem, "category": category.lower().replace(" ", "_")}
-            for instance in _instances(path, task, split, args):
+            for number, text, references in _instances(path, task, split, args):
                 # Each instance has its own random numbers, so no limit or encoding changes its reference.
-                rng = random.Random(f"{args.seed} {path.stem} {instance.number}")
-                target: str | list[str] = instance.references
-                if split == "train":
-                    target = rng.choice(instance.references)
+                rng = random.Random(f"{args.seed} {path.stem} {number}")
+                target = rng.choice(references) if split == "train" else references
                 if args.mixed:
                     shown = rng.choice(_MIXED)
-                source = _source(task, title, instance.input, shown, fits)
+                source = _source(task, title, text, shown, fits)
                 too_long += not fits(source)
                 yield _encode({"source": source, "target": target} | about)
     if too_long:
@@ -550,14 +523,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _add_length_flags(command: argparse.ArgumentParser, limit: int) -> None:
-    add = command.add_argument
-    add("--max-source-length", type=_count, default=limit, help=f"in tokens of --tokenizer ({limit})")
-    add("--tokenizer", help="Hub name or folder; without one, words and marks count as tokens")
-
-
 def _add_super_ni_flags(command: argparse.ArgumentParser) -> None:
-    command.set_defaults(run=super_ni)
     add = command.add_argument
     add("tasks", type=Path, metavar="TASKS_DIR", help="one JSON file per task")
     add("--splits", type=Path, required=True, help="folder with train_tasks.txt and test_tasks.txt")
@@ -571,18 +537,6 @@ def _add_super_ni_flags(command: argparse.ArgumentParser) -> None:
     add("--train-instances", type=_count, default=100, help="per task, to train on (100)")
     add("--eval-instances", type=_count, default=100, help="per task, to score (100)")
     add("--seed", type=int, default=0, help="picks training instances, references and encodings (0)")
-    _add_length_flags(command, limit=1024)
-
-
-def _add_file_flags(command: argparse.ArgumentParser, convert: object) -> None:
-    command.set_defaults(run=_convert_files, convert=convert)
-    add = command.add_argument
-    add("inputs", type=Path, nargs="+", metavar="INPUT", help="a JSON array or JSON Lines")
-    add("--out", type=Path, required=True, metavar="FILE", help="JSON Lines file to write")
-    if convert is piqa:
-        add("--labels", type=Path, nargs="+", help="one file per input (NAME-labels.lst beside NAME.jsonl)")
-    if convert is sogou_log:
-        _add_length_flags(command, limit=150)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -592,11 +546,20 @@ def _parser() -> argparse.ArgumentParser:
         name = convert.__name__.replace("_", "-")
         about = convert.__doc__
         command = commands.add_parser(name, help=about, description=about)
+        command.set_defaults(run=super_ni if convert is super_ni else _convert_files, convert=convert)
+        add = command.add_argument
         if convert is super_ni:
             _add_super_ni_flags(command)
         else:
-            _add_file_flags(command, convert)
-        command.add_argument("--overwrite", action="store_true", help="replace an output that has different content")
+            add("inputs", type=Path, nargs="+", metavar="INPUT", help="a JSON array or JSON Lines")
+            add("--out", type=Path, required=True, metavar="FILE", help="JSON Lines file to write")
+        if convert is piqa:
+            add("--labels", type=Path, nargs="+", help="one file per input (NAME-labels.lst beside NAME.jsonl)")
+        if convert in (super_ni, sogou_log):
+            limit = 1024 if convert is super_ni else 150
+            add("--max-source-length", type=_count, default=limit, help=f"maximum prompt length, in tokens ({limit})")
+            add("--tokenizer", help="Hub name or folder; without one, words and marks count as tokens")
+        add("--overwrite", action="store_true", help="replace an output that has different content")
     return parser
 
 

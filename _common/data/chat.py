@@ -75,7 +75,12 @@ class Chat:
             turn = without(turn, "reasoning_content") | {"content": content}
 
         whole = template.render([*self.turns, turn], self.tools)
-        start, text = self._split(whole, turn)
+        found_at = start = len(self.prompt)
+        if not whole.startswith(self.prompt):
+            # The finished turn lacks the end of the generation prompt, or has changed how earlier turns are written.
+            places = Places(template, [*self.turns, turn], self.tools, whole, prompted=False)
+            found_at, start = places.start(len(self.turns))
+        text = whole[found_at:]
         if _spoils_reasoning(turn["content"], text):
             start, text = self._as_written(turn["content"])
         length = length_through_end(template, text, turn)
@@ -85,16 +90,6 @@ class Chat:
             return Reply(start, text[:length])
         end = template.end_of_call if "tool_calls" in turn else template.end_of_turn
         return Reply(start, text.rstrip(), template.tokenizer.eos_token_id if end is None else end)
-
-    def _split(self, whole: str, turn: Row) -> tuple[int, str]:
-        """How much of the prompt stands before the reply, and the text from there on."""
-        if whole.startswith(self.prompt):
-            return len(self.prompt), whole[len(self.prompt) :]
-
-        # The finished turn lacks the end of the generation prompt, or it has changed how earlier turns are written.
-        places = Places(self.template, [*self.turns, turn], self.tools, whole, prompted=False)
-        found_at, start = places.start(len(self.turns))
-        return start, whole[found_at:]
 
     def _as_written(self, content: str) -> tuple[int, str]:
         """A reply that begins with reasoning, as the model would write it after the generation prompt."""

@@ -71,22 +71,21 @@ class Encoder:
         notes[TOTAL] += total
 
         if not self._fits(example):
-            cause = (
-                "the context" if self._longest_prompt(example) < self.args.max_prompt_length else "--max-prompt-length"
-            )
+            by_context = self._longest_prompt(example) < self.args.max_prompt_length
+            cause = "the context" if by_context else "--max-prompt-length"
             kept = 0
             if not training or self.model.seq2seq:
                 notes[f"with the prompt's middle removed to fit {cause}"] += 1
                 share = self.model.context if self.model.seq2seq else self.model.context * 3 // 4
                 room = max(1, min(share, self._longest_prompt(example)))
-                remove_middle(example, room if cause == "the context" else self.args.max_prompt_length)
+                remove_middle(example, room if by_context else self.args.max_prompt_length)
             elif shorter := self._first_turns(composed):
                 notes[f"truncated at a turn to fit {cause}"] += 1
                 composed, example = shorter, shorter.example
                 kept = min(total, _tokens_with_loss(example))
             else:
                 notes[f"dropped for a prompt that doesn't fit {cause}"] += 1
-            if cause == "the context":
+            if by_context:
                 notes[LOST_TO_CONTEXT] += total - kept
             if training and not self._fits(example):
                 return []

@@ -154,7 +154,10 @@ def _turns_before_answer(row: Row) -> list[tuple[str, Any]]:
 
 def _read_layout(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
     if template_fields(args.template):
-        return _read_format_string(row, args, needs_answer)
+        reading = Reading({"prompt": fill_template(args.template, row)})
+        names = [name for name in _ANY_ANSWER if name not in template_fields(args.template)]
+        _read_answers(reading, row, names, args, needs_answer)
+        return reading
     for name in ("messages", "conversations"):
         if row.get(name):
             return _read_conversation(row, args, messages.read_turns(row[name]), {name})
@@ -218,13 +221,6 @@ def _read_answers(reading: Reading, row: Row, names: Sequence[str], args: DataAr
 
 
 # --- The readers ---
-
-
-def _read_format_string(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
-    reading = Reading({"prompt": fill_template(args.template, row)})
-    names = [name for name in _ANY_ANSWER if name not in template_fields(args.template)]
-    _read_answers(reading, row, names, args, needs_answer)
-    return reading
 
 
 def _read_text(row: Row, args: DataArgs) -> Reading:

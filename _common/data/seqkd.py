@@ -33,7 +33,9 @@ def answered_by(
 ) -> Split:
     """The training prompts with the teacher's answers. These go through text, so the tokenizers may differ."""
     path = folder / "seqkd.jsonl"
-    plain = _without_row_flags(args)
+    # The rows written here are in standard form, so the flags that shaped them must not apply a second time.
+    plain = args.changed(target="auto", labels=(), columns=(), train_limit=None, max_new_tokens=UNLIMITED)
+    plain.template = "chat" if args.template == "chat" else "auto"
     if on_rank_zero(path.exists):
         on_rank_zero(partial(_check, path, len(train)))
     else:
@@ -41,13 +43,6 @@ def answered_by(
         _write_answers(teacher, train, write, path, plain)
     answered = load_split("train", [str(path)], _LastReply(Encoder(student, plain)), plain, scratch)
     return replace(answered, limit=train.limit)
-
-
-def _without_row_flags(args: Args) -> Args:
-    """The rows written here are in standard form, so the flags that shaped them must not apply a second time."""
-    plain = args.changed(target="auto", labels=(), columns=(), train_limit=None, max_new_tokens=UNLIMITED)
-    plain.template = "chat" if args.template == "chat" else "auto"
-    return plain
 
 
 @dataclass

@@ -87,11 +87,6 @@ class Data(NamedTuple):
     tests: dict[str, Split]
 
 
-def load_split(name: str, sources: Sequence[str], encode: Encode, args: DataArgs, scratch: Path) -> Split:
-    """Tokenise rows once, on rank 0. `name` is train, dev or test; only training may drop a prompt."""
-    return _load(name, sources, encode, args, scratch)
-
-
 def load_data(args: Args, encode: Encode, scratch: Path, sample: str = "instructions.jsonl") -> Data:
     """Every split that the flags name. `sample` is the bundled file that stands in where they name none.
 
@@ -149,7 +144,7 @@ def _check_row_flags(args: Args, train: Sequence[str]) -> None:
     refuse(f"--columns: no row has the field {min(unseen)!r}", args)
 
 
-def _load(
+def load_split(
     name: str,
     sources: Sequence[str],
     encode: Encode,
@@ -159,8 +154,9 @@ def _load(
     chosen_by: Any = (),
     split: str = "",
 ) -> Split:
-    """`choose` gives a mask over the rows of the sources, and `chosen_by` is all else that it depends on.
+    """Tokenise rows once, on rank 0. `name` is train, dev or test; only training may drop a prompt.
 
+    `choose` gives a mask of the rows to use, and `chosen_by` is whatever else it depends on, for the cache's key.
     `split` is the one to read from a data set, if that isn't `name`.
     """
     split = _HUB_SPLITS[split or name]
@@ -232,7 +228,7 @@ class _Splitter:
     def __init__(self, args: Args, train: Sequence[str], encode: Encode, scratch: Path) -> None:
         self._args = args
         self._train = train
-        self._load = partial(_load, encode=encode, args=args, scratch=scratch)
+        self._load = partial(load_split, encode=encode, args=args, scratch=scratch)
         self._train_files = all_files(train)
         self._evaluated = [(file, "test") for file in all_files(args.test, "test")]
         self._evaluated += [(file, "validation") for file in all_files(filter(None, [args.dev]), "validation")]
@@ -246,7 +242,8 @@ class _Splitter:
         for number, (_, row) in enumerate(with_progress(read_rows([file], self._args, split), "reading rows")):
             so_far = _hashes_so_far(prompt_parts(row, self._args))
             prompts.append(so_far[-1])
-            values.extend(_hashes_so_far([" ".join(sorted(filter(None, map(_text, row.values()))))]))
+            texts = [str(value).strip() for value in row.values() if value is not None]
+            values.extend(_hashes_so_far([" ".join(sorted(filter(None, texts)))]))
             answered.extend(so_far)
             rows.extend([number] * len(so_far))
         return _Hashes(*(np.array(column, np.int64) for column in (prompts, values, answered, rows)))
@@ -330,7 +327,3 @@ class _Splitter:
             return ~seen
 
         return self._load(name, [source], choose=unseen, chosen_by=None)
-
-
-def _text(value: Any) -> str:
-    return "" if value is None else str(value).strip()

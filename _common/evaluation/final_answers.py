@@ -105,17 +105,6 @@ def _is_rounded(text: str, number: float) -> bool:
     return len(significant) >= 2 and abs(value - number) <= half_a_digit * (1 + 1e-9)
 
 
-def _same_number(found: str, reference: str, paper: bool) -> bool:
-    ours = parse_number(found, paper)
-    theirs = parse_number(reference, paper)
-    if ours is None or theirs is None:
-        return False
-    if paper:
-        return abs(ours - theirs) <= 0.01 + 1e-9
-    float_error = 1e-12 * (abs(theirs) or 1)  # A program's 0.1 + 0.2 is 0.3.
-    return abs(ours - theirs) <= float_error or _is_rounded(found, theirs) or _is_rounded(reference, ours)
-
-
 def _choice(text: str, paper: bool) -> str:
     if not paper:
         text = re.sub(r"^[(\[]?(\w+)[)\]]\.?$", r"\1", _bare(text))  # (B), [B] or B), but not the interval (1, 2]
@@ -124,9 +113,16 @@ def _choice(text: str, paper: bool) -> str:
 
 
 def same_value(found: str, reference: str, as_number: bool, paper: bool = False) -> bool:
-    if as_number:
-        return _same_number(found, reference, paper)
-    return _choice(found, paper) == _choice(reference, paper)
+    if not as_number:
+        return _choice(found, paper) == _choice(reference, paper)
+    ours = parse_number(found, paper)
+    theirs = parse_number(reference, paper)
+    if ours is None or theirs is None:
+        return False
+    if paper:
+        return abs(ours - theirs) <= 0.01 + 1e-9
+    float_error = 1e-12 * (abs(theirs) or 1)  # A program's 0.1 + 0.2 is 0.3.
+    return abs(ours - theirs) <= float_error or _is_rounded(found, theirs) or _is_rounded(reference, ours)
 
 
 def checks_value(example: Example, args: Any) -> bool:

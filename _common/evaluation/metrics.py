@@ -6,7 +6,7 @@ import string
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from itertools import chain
 from operator import attrgetter
 from types import SimpleNamespace
@@ -81,27 +81,19 @@ def _normalise(text: str, paper: bool) -> str:
     return " ".join(bare.lower().split())
 
 
-def _accuracy_and_f1(prediction: str, references: list[str], task: str) -> tuple[bool, float]:
-    """BiLD's MultiRC and ReCoRD have rules of their own."""
-    if task == "multirc":
-        lines = set(map(str.strip, prediction.splitlines())) - {""}
-        return lines == set(references), _f1(prediction, " ".join(references))
-    right = prediction in references
-    f1s = [_f1(prediction, reference) for reference in references]
-    if task == "record" and not right:
-        return right, sum(f1s) / len(f1s)
-    return right, max(f1s)
-
-
 def score_text(prediction: str, references: Sequence[str], task: str = "", paper: bool = False) -> Scores:
     """Metrics from 0 to 100 against the best reference. With `paper`, by Super-NaturalInstructions' rules."""
     task = task.lower()
-    if task in ("multirc", "record"):
+    if task in ("multirc", "record"):  # BiLD evaluates these two by rules of their own.
         references = "★".join(references).split("★")
     references = list(map(str.strip, references))
-    right, f1 = _accuracy_and_f1(prediction, references, task)
-    normalise = partial(_normalise, paper=paper)
-    matches = normalise(prediction) in map(normalise, references)
+    right = prediction in references
+    f1s = [_f1(prediction, reference) for reference in references]
+    f1 = sum(f1s) / len(f1s) if task == "record" and not right else max(f1s)
+    if task == "multirc":
+        lines = set(map(str.strip, prediction.splitlines())) - {""}
+        right, f1 = lines == set(references), _f1(prediction, " ".join(references))
+    matches = _normalise(prediction, paper) in [_normalise(reference, paper) for reference in references]
     rouge_l = max(rouge(prediction, reference, paper=paper) for reference in references)
     return {"rougeL": 100.0 * rouge_l, "exact_match": 100.0 * matches, "accuracy": 100.0 * right, "f1": 100.0 * f1}
 

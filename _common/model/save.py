@@ -215,9 +215,8 @@ def save_tokenizer(model: Tokens, folder: Path) -> None:
     config = read_json(found) if found else {}
     if config.get("chat_template") != model.learnt_template:
         config.pop("chat_template", None)
-    if (
-        model.args.tokenizer or not (folder / "config.json").exists()
-    ):  # Its own model's config may have named the class.
+    # The tokenizer's class may be named only in its own model's config.json, which is not the one in this folder.
+    if model.args.tokenizer or not (folder / "config.json").exists():
         config["tokenizer_class"] = type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")
     write_json(folder / "tokenizer_config.json", config)
 

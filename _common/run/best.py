@@ -10,7 +10,7 @@ from ..distributed import on_rank_zero, warn
 from ..evaluation.metrics import Prediction
 from ..types import Scores
 from .folder import UNREADABLE, checksums, matches, remove, replacing, set_aside
-from .log import Log, with_nulls
+from .log import Log, stored_scores, with_nulls
 
 
 def is_a_loss(name: str) -> bool:
@@ -30,8 +30,7 @@ class Best:
     def scores(self) -> Scores:
         if not self._folder.exists():
             return {}
-        stored = read_stored(self._folder / "scores.json")["scores"]
-        return {name: float("nan") if value is None else value for name, value in stored.items()}
+        return stored_scores(read_stored(self._folder / "scores.json")["scores"])
 
     def is_beaten_by(self, scores: Scores, name: str) -> bool:
         best = on_rank_zero(self.scores)

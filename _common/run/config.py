@@ -39,11 +39,6 @@ class Code:
         """How config.json lists it."""
         return {"file": self.name, "sha256": hashlib.sha256(self.text).hexdigest()}
 
-    def copy_into(self, out: Path) -> None:
-        path = copy_of(self.entry, out)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(self.text)
-
 
 def copy_of(entry: Row, out: Path) -> Path:
     return out / "code" / entry["sha256"][:8] / entry["file"]
@@ -205,7 +200,9 @@ class Config:
         config = read_config(out)
         entries = config.get("code", []) if done else []
         if not entries or entries[-1]["sha256"] != self._code.entry["sha256"]:
-            self._code.copy_into(out)
+            path = copy_of(self._code.entry, out)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(self._code.text)
             write_json(out / "config.json", config | {"code": [*entries, self._code.entry]})
 
 

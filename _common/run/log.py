@@ -18,6 +18,7 @@ import torch
 from tqdm import tqdm
 
 from ..data.layouts import GROUP_FIELDS
+from ..data.messages import without
 from ..disk import append_lines, read_lines, write_lines
 from ..distributed import rank, say
 from ..errors import Mistake, blame
@@ -39,20 +40,16 @@ class Log:
     def resume(self, done: int, metrics_bytes: int, baselines: dict[str, Scores]) -> None:
         """Forget the steps after `done`. New baselines are stored together, so that a kill leaves all or none."""
         if done == 0:
-            self._restart(baselines or self.baselines())
+            baselines = baselines or self.baselines()
+            lines = [_line({"split": f"dev/{name}", "step": 0} | scores) for name, scores in baselines.items()]
+            if lines or self._metrics.exists():
+                write_lines(self._metrics, lines)
         elif self._metrics.exists():
             os.truncate(self._metrics, min(metrics_bytes, self.size()))
         if self._samples.exists():
             kept = [record for record in read_lines(self._samples) if record["step"] <= done]
             write_lines(self._samples, map(_line, kept))
             self._last_sampled = kept[-1]["step"] if kept else 0
-
-    def _restart(self, baselines: dict[str, Scores]) -> None:
-        lines = []
-        for name, scores in baselines.items():
-            lines.append(_line({"split": f"dev/{name}", "step": 0} | scores))
-        if lines or self._metrics.exists():
-            write_lines(self._metrics, lines)
 
     def open_trackers(self, args: Args, done: int, cleanup: ExitStack) -> None:
         for name in dict.fromkeys(args.report_to):
@@ -97,14 +94,11 @@ class Log:
 
     def baselines(self) -> dict[str, Scores]:
         records = takewhile(_is_baseline, read_lines(self._metrics))
-        return {record["split"].removeprefix("dev/"): _scores(record) for record in records}
+        return {record["split"].removeprefix("dev/"): stored_scores(record) for record in records}
 
     def last_dev_scores(self) -> Scores:
-        scores: Scores = {}
-        for record in read_lines(self._metrics):
-            if record["split"] == "dev":
-                scores = _scores(record)
-        return scores
+        records = [record for record in read_lines(self._metrics) if record["split"] == "dev"]
+        return stored_scores(records[-1]) if records else {}
 
 
 def holds_only_baselines(out: Path) -> bool:
@@ -127,12 +121,9 @@ def _is_baseline(record: Row) -> bool:
     return record["split"].startswith("dev/")
 
 
-def _scores(record: Row) -> Scores:
-    scores = {}
-    for name, value in record.items():
-        if name not in ("split", "step"):
-            scores[name] = math.nan if value is None else value
-    return scores
+def stored_scores(record: Row) -> Scores:
+    """The metrics of a stored record, in which null stands for a value that wasn't finite."""
+    return {name: math.nan if value is None else value for name, value in without(record, "split", "step").items()}
 
 
 def _line(record: Row) -> str:
@@ -181,9 +172,8 @@ def _wandb(folder: Path, args: Args, done: int) -> Iterator[Tracker]:
 
     def add_scores(scores: Scores, step: int) -> None:
         groups = "|".join(GROUP_FIELDS)  # A group's name is text from the rows.
-        run.log(
-            {name: value for name, value in scores.items() if not re.search(f"/({groups})/", name)} | {"step": step}
-        )
+        overall = {name: value for name, value in scores.items() if not re.search(f"/({groups})/", name)}
+        run.log(overall | {"step": step})
 
     flags = {}
     for name, hint in get_type_hints(type(args)).items():
@@ -258,7 +248,8 @@ def peak_gib() -> float:
 
 
 def show_scores(label: str, scores: Scores) -> None:
-    parts = [f"{name} {scores[name]:.5g}" for name in _headline(scores)]
+    """The metrics of a whole split. Those of its groups of rows have a slash in their names."""
+    parts = [f"{name} {value:.5g}" for name, value in scores.items() if "/" not in name]
     say(f"{label}: {', '.join(parts)}")
 
 
@@ -279,7 +270,7 @@ def show_answers(predictions: Sequence[Prediction]) -> None:
 def show_comparison(baselines: dict[str, Scores], result: Scores) -> None:
     """A table of dev scores, with a column for each model."""
     models = {"untrained": {}, "trained": result} | baselines
-    names = [name for name in _headline(result) if name != "count"]
+    names = [name for name in result if "/" not in name and name != "count"]
     columns = [["dev", *names]]
     for model, scores in models.items():
         if scores:
@@ -302,8 +293,3 @@ def show_ending(results: dict[str, Scores], path: Path, model: Path | None) -> N
         say(f"{verdict} The model is in {model}, the scores in {path}.")
     else:
         say(f"{verdict} The model is in {model}. Nothing was evaluated.")
-
-
-def _headline(scores: Scores) -> list[str]:
-    """The names of scores over a whole split. Those of its parts have a slash."""
-    return [name for name in scores if "/" not in name]

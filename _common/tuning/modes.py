@@ -257,15 +257,10 @@ def _attend_with_prefix(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask:
     for prefix in getattr(layer, "tuned_prefix", ()):
         table = prefix(None).unflatten(1, (2, heads, -1))
         keys, values = table.permute(1, 2, 0, 3)  # [heads, m, D] each
-        k = _in_front(keys, k)
-        v = _in_front(values, v)
+        k = torch.cat([keys.to(k.dtype).expand(len(k), -1, -1, -1), k], 2)
+        v = torch.cat([values.to(v.dtype).expand(len(v), -1, -1, -1), v], 2)
         bias = F.pad(bias, (len(table), 0))
     return attention(q, k, v, bias.to(q.dtype), options).contiguous(), None
-
-
-def _in_front(learned: Tensor, rows: Tensor) -> Tensor:
-    learned = learned.to(rows.dtype).expand(len(rows), -1, -1, -1)
-    return torch.cat([learned, rows], 2)
 
 
 transformers.AttentionInterface.register("plainkd_prefix", _attend_with_prefix)
