@@ -697,9 +697,18 @@ def test_teachers_have_short_names_and_unlike_scores_are_not_averaged(made, draw
     assert [line.get_ydata()[0] for line in axes.lines[2:]] == [30, 50]
 
 
-def test_the_legend_drops_the_start_that_long_names_share(made, drawn):
-    runs = [made(f"dolly-gpt2-medium-{loss}", [[1]], lines_of=training([2, 1])) for loss in ("skew_kl", "sft")]
-    assert [text.get_text() for text in drawn(*runs).legends[0].get_texts()] == ["skew_kl", "sft"]
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["dolly-gpt2-medium-skew_kl", "dolly-gpt2-medium-sft"], ["skew_kl", "sft"]),
+        (["dolly-skew_kl-gpt2-lr1e-4", "dolly-reverse_kl-gpt2-lr1e-4"], ["skew_kl", "reverse_kl"]),
+        (["sft-49aa84e9", "kd-460d9f2c", "kd-83231e04"], ["sft", "kd-460d9f2c", "kd-83231e04"]),
+        (["sft", "sft-49aa84e9"], ["sft", "sft-49aa84e9"]),
+    ],
+)
+def test_the_legend_has_short_names_that_still_differ(made, drawn, names, labels):
+    runs = [made(name, [[1]], lines_of=training([2, 1])) for name in names]
+    assert [text.get_text() for text in drawn(*runs).legends[0].get_texts()] == labels
 
 
 def test_lines_differ_without_colour_and_different_losses_are_called_so(made, drawn):

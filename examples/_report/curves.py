@@ -69,6 +69,21 @@ def _curves_of(run: Run, args: argparse.Namespace) -> Iterator[tuple[str, str, C
         yield split, "exaccerr", {int(name.removeprefix("exaccerr/")): scores[name] for name in names}, {}
 
 
+def _with_short_names(methods: Methods) -> Methods:
+    """Leave out a default folder's hash where the rest is unique, and the words that all long names share."""
+    bare = [re.sub(r"-[0-9a-f]{8}$", "", name) for name in methods]
+    names = [
+        short if bare.count(short) == 1 and short not in methods else name
+        for name, short in zip(methods, bare, strict=True)
+    ]
+    if len(names) > 1 and max(map(len, names)) > 20:  # A sweep's folders often differ in only one word.
+        start = re.sub(r"[^-_/]*$", "", os.path.commonprefix([name[:-1] for name in names]))
+        names = [name.removeprefix(start) for name in names]
+        end = re.sub(r"^[^-/]*", "", os.path.commonprefix([name[:0:-1] for name in names])[::-1])
+        names = [name.removesuffix(end) for name in names]
+    return dict(zip(names, methods.values(), strict=True))
+
+
 def _make_panels(methods: Methods, args: argparse.Namespace) -> list[_Panel]:
     panels: dict[tuple[str, str], _Panel] = {}
     for name, runs in methods.items():
@@ -163,12 +178,8 @@ def _draw_panel(axes: Any, panel: _Panel, methods: Methods, window: int | None, 
 
 def _add_legend(figure: Any, lines: dict[str, Any], width: float) -> None:
     """Put the names under the panels, in as many columns as fit, and make the figure taller by their height."""
-    names = list(lines)
-    if len(names) > 1 and max(map(len, names)) > 20:  # Drop the words that all begin with, as a sweep's folders do.
-        shared = re.sub(r"[^-_/]*$", "", os.path.commonprefix([name[:-1] for name in names]))
-        names = [name.removeprefix(shared) for name in names]
     sample = 0.6  # a piece of the line, and the gaps around it
-    labels = [_wrapped(name, width - sample - 0.2) for name in names]
+    labels = [_wrapped(name, width - sample - 0.2) for name in lines]
     longest = max(map(len, labels)) * _LETTER_WIDTH + sample
     rows = math.ceil(len(labels) / max(1, width // longest))
     shape = {"ncols": math.ceil(len(labels) / rows), "handlelength": 3, "columnspacing": 1.2, "frameon": False}
@@ -180,6 +191,7 @@ def _add_legend(figure: Any, lines: dict[str, Any], width: float) -> None:
 
 
 def save_figure(methods: Methods, args: argparse.Namespace) -> None:
+    methods = _with_short_names(methods)
     panels = _make_panels(methods, args)
     try:
         from matplotlib import rc_context
