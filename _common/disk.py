@@ -37,10 +37,10 @@ def append_lines(path: Path, lines: Iterable[str]) -> None:
 
 
 def read_lines(path: Path) -> Iterator[Row]:
-    """The records of a log of ours, which may not exist yet."""
+    """The records of a JSON Lines log, which may not exist yet."""
     with suppress(FileNotFoundError), open(path, "rb") as file:
         for line in file:
-            with suppress(ValueError):  # A kill may have cut the last line short.
+            with suppress(ValueError):  # A kill may have truncated the last line.
                 yield json.loads(line)
 
 
@@ -49,7 +49,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_stored(path: Path) -> Row:
-    """A JSON file of ours, which carries its format's version."""
+    """A JSON file that plainkd wrote. One in a newer format is refused."""
     stored = read_json(path)
     version = stored["format_version"]
     if version > FORMAT_VERSION:
@@ -73,7 +73,7 @@ def sha256(path: str | Path) -> str:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes out of a folder. On a file system that has no locks, as Lustre may not, nothing does."""
+    """Keep other processes out of a folder. On a file system without locks, such as some Lustre, it only warns."""
     with open(folder / ".lock", "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

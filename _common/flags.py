@@ -140,26 +140,26 @@ def _check_range(name: str, value: Any, about: Mapping[str, Any]) -> None:
 class DataArgs:
     _heading = "data"
 
-    # The three sources are free because the rows themselves are hashed: data may move, but not change.
+    # These three may change on resume, because a run hashes the rows themselves: the data may move, but not change.
     train: tuple[str, ...] = flag((), "files, folders, globs or name[:config][:split] (default: a sample)", free=True)
     dev: str = flag("", "evaluated during training, to pick best/ (default: rows held out of --train)", free=True)
     test: tuple[str, ...] = flag((), "evaluated at the end, with best/. Without --train, nothing is trained", free=True)
-    train_limit: float | None = flag(None, "train on only the first N rows; under 1, a share (default: all)", low=1e-9)
-    eval_limit: float | None = flag(None, "the same for the dev rows and each --test (default: all)", low=1e-9)
-    template: str = flag("auto", "the prompt: auto, alpaca, chat, cot, or a format string over the row's fields")
-    target: str = flag("auto", "the answer: auto, or a format string over the row's fields")
+    train_limit: float | None = flag(None, "train on the first N rows, or a fraction under 1 (default: all)", low=1e-9)
+    eval_limit: float | None = flag(None, "like --train-limit, for dev rows and each --test (default: all)", low=1e-9)
+    template: str = flag("auto", "the prompt's format: auto, alpaca, chat, cot, or a format string like '{question}'")
+    target: str = flag("auto", "the answer to train on: auto, or a format string like '{answer}'")
     labels: tuple[str, ...] = flag((), "words for a target that is a class index or a boolean, such as: no yes")
     columns: tuple[str, ...] = flag((), "rename fields, each as NEW=OLD")
     max_prompt_length: int = flag(UNLIMITED, "maximum length of a prompt, in tokens (default: the context)", low=1)
     max_new_tokens: int = flag(  # Where it isn't given, `load_data` sets it to the sampling limit.
         UNLIMITED,
-        "maximum length of an answer, in training and in sampling "
-        "(default: references stay whole, and the sampling limit follows from their lengths)",
+        "maximum length of an answer, in tokens. Longer references are truncated, and sampling stops there "
+        "(default: references are not truncated, and their lengths set the limit for sampling)",
         low=1,
     )
-    chat_variables: tuple[str, ...] = flag((), "for the chat template, each as NAME=VALUE: enable_thinking=false")
+    chat_variables: tuple[str, ...] = flag((), "variables for the chat template, such as enable_thinking=false")
     template_date: str = flag("", "YYYY-MM-DD, for chat templates that print one (default: the day the run began)")
-    paper_scoring: bool = flag(False, "judge answers by the papers' cruder rules, to compare with their figures")
+    paper_scoring: bool = flag(False, "compute metrics as the papers' code does, to compare with their results")
 
     def __post_init__(self) -> None:
         self.given = {name for name, value in vars(self).items() if value != getattr(type(self), name, MISSING)}
@@ -172,7 +172,7 @@ class DataArgs:
         _check_pairs("--chat-variables", self.chat_variables, "NAME=VALUE")
         for option, limit in (("--train-limit", self.train_limit), ("--eval-limit", self.eval_limit)):
             if limit and limit > 1 and limit != int(limit):
-                raise Mistake(f"{option} is {limit}, but must be a whole number of rows, or a share under 1")
+                raise Mistake(f"{option} is {limit}, but must be a whole number of rows, or a fraction under 1")
         if self.template_date:
             with blame("--template-date takes a day as YYYY-MM-DD", ValueError):
                 self.template_date = date.fromisoformat(self.template_date).isoformat()
@@ -199,25 +199,25 @@ class RunArgs:
     out: str = flag("", "the run's folder; the same command resumes it (default: runs/<script>-<hash>)", free=True)
     epochs: int = flag(3, "passes over the training rows", low=1)
     steps: int | None = flag(None, "optimizer steps, in place of --epochs; 0 only evaluates (default: by --epochs)")
-    batch_size: int = flag(16, "examples per optimizer step, over all ranks", low=1)
+    batch_size: int = flag(16, "the global batch size: examples per optimizer step, over all ranks", low=1)
     micro_batch_tokens: int | None = flag(
         None,
-        "tokens per forward pass on one rank, for gradient accumulation; it never changes the result "
+        "tokens per forward pass on one rank. Gradient accumulation makes up the batch, so the result is the same "
         "(default: 2048 on a CPU, and on a GPU what fits, up to 16384)",
         free=True,
     )
     micro_batch_size: int | None = flag(None, "examples per forward pass (default: by tokens)", low=1, free=True)
-    eval_batch_size: int = flag(32, "examples that one rank decodes at once in evaluation", low=1, free=True)
-    seed: int = flag(0, "of the rows' order, sampling, dropout and new weights", high=2**32 - 1)
+    eval_batch_size: int = flag(32, "prompts that one rank answers at once in evaluation", low=1, free=True)
+    seed: int = flag(0, "random seed for shuffling, sampling, dropout and new weights", high=2**32 - 1)
     no_shuffle: bool = flag(False, "train in the file's order")
     eval_every: int | None = flag(None, "steps between dev evaluations; 0 is never (default: an epoch)")
     save_every: int | None = flag(None, "steps between checkpoints; 0 is never (default: an epoch)", free=True)
     save_minutes: float = flag(30.0, "the longest time between checkpoints, unless --save-every is 0", free=True)
     keep: int = flag(2, "how many checkpoints to keep; 0 is all", free=True)
-    report_to: tuple[Literal["tensorboard", "wandb"], ...] = flag((), "send the metrics there as well", free=True)
-    check: bool = flag(False, "describe the rows and what the run would need, with no weights and no files", free=True)
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = flag((), "also log the metrics to these", free=True)
+    check: bool = flag(False, "a dry run: describe the data, and estimate steps, memory and disk space", free=True)
     gpus: int = flag(1, "for --check: how many GPUs the run would have", low=1, free=True)
-    gpu_memory: float = flag(80.0, "for --check: GiB on each of them", low=1e-3, free=True)
+    gpu_memory: float = flag(80.0, "for --check: the memory of each GPU, in GiB", low=1e-3, free=True)
 
     @property
     def batches_by_tokens(self) -> bool:
@@ -229,9 +229,9 @@ class ModelArgs:
     _heading = "models"
 
     tokenizer: str = flag("", "Hub name or folder (default: the model's own)")
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "of the computation; auto is bf16 where native")
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "compute dtype; auto is bf16 where supported")
     save_dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag(
-        "auto", "of best/ and final/; auto is bf16 for a model stored and trained in bf16, else fp32", free=True
+        "auto", "dtype of best/ and final/; auto is bf16 for a model stored and trained in bf16, else fp32", free=True
     )
     dropout: float | None = flag(None, "overrides every dropout of the trained model (default: its own)", high=1)
     parallel: Literal["ddp", "fsdp"] = flag("ddp", "fsdp shards the models and the optimizer", free=True)
@@ -255,13 +255,13 @@ class TuneArgs:
     _heading = "parameter-efficient tuning"
 
     tune: Mode = flag("full", "which weights are trained")
-    tune_size: int | None = flag(None, "rank, length or bottleneck (default: see docs/tuning.md)", low=1, high=1e6)
+    tune_size: int | None = flag(None, "LoRA rank, prompt length or adapter width (default: by mode)", low=1, high=1e6)
     tune_alpha: float | None = flag(None, "lora: the update is scaled by alpha / rank (default: the rank)")
     tune_targets: tuple[Place, ...] = flag(("q", "v"), "lora: the projections that get an update")
     tune_dropout: float = flag(0.0, "lora: dropout on the update's input", high=1)
-    tune_init: str = flag(_FIRST_PROMPT, "prompt: the text whose embeddings it starts from, or random")
-    tune_decoder_size: int = flag(0, "prompt: length of a second one, in an encoder-decoder's decoder", high=1e6)
-    tune_bottleneck: int = flag(0, "prefix: hidden width of the network that makes it; 0 is a free table", high=1e6)
+    tune_init: str = flag(_FIRST_PROMPT, "prompt: the text whose embeddings initialise the soft prompt, or random")
+    tune_decoder_size: int = flag(0, "prompt: length of a second soft prompt, for a seq2seq decoder", high=1e6)
+    tune_bottleneck: int = flag(0, "prefix: hidden size of an MLP that computes it; 0 uses no MLP", high=1e6)
     tune_factors: int = flag(2, "compacter: the number of Kronecker products in a weight", low=1, high=256)
 
 
@@ -287,17 +287,17 @@ Metric = Literal["rougeL", "exact_match", "accuracy", "f1", "loss", "divergence"
 
 @dataclass(kw_only=True)
 class OptimizerArgs(Args):
-    """Those, and the flags that a script's `adamw`, `learning_rate` and `update` read."""
+    """The common flags, and those that a script's `adamw`, `learning_rate` and `update` read."""
 
     _heading = "the optimizer"
     full_lr = 1e-4  # the default learning rate under --tune full
 
     lr: float = flag(None, "peak learning rate (default: FULL_LR, times a factor for the other --tune modes)")
-    schedule: Schedule = flag("cosine", "the learning rate's shape after warm-up")
-    warmup: float = flag(0.0, "steps of linear warm-up; under 1, a share of the run")
-    weight_decay: float = flag(0.01, "of AdamW; biases and gains get none")
-    betas: tuple[float, float] = flag((0.9, 0.999), "of AdamW", high=0.999999)
-    clip: float = flag(1.0, "largest gradient norm; 0 is no limit")
+    schedule: Schedule = flag("cosine", "the learning rate schedule after warm-up")
+    warmup: float = flag(0.0, "steps of linear learning rate warm-up; under 1, a fraction of the run")
+    weight_decay: float = flag(0.01, "AdamW's weight decay; biases and normalisation weights get none")
+    betas: tuple[float, float] = flag((0.9, 0.999), "AdamW's beta1 and beta2", high=0.999999)
+    clip: float = flag(1.0, "gradient clipping: the maximum gradient norm; 0 turns it off")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -307,25 +307,25 @@ class OptimizerArgs(Args):
 
 @dataclass(kw_only=True)
 class SamplingArgs(Args):
-    """Those, and the flags that a script's `pick`, `sample` and `evaluate` read."""
+    """The common flags, and those that a script's `pick`, `sample` and `evaluate` read."""
 
     _heading = "sampling and evaluation"
 
-    temperature: float = flag(None, "of sampling; 0 is greedy (default: 1, but see --eval-temperature)")
+    temperature: float = flag(None, "sampling temperature; 0 is greedy (default: 1, but see --eval-temperature)")
     top_k: int = flag(0, "sample among the k likeliest tokens; 0 is all")
-    top_p: float = flag(1.0, "sample among the likeliest tokens that make up this share", low=1e-6, high=1)
-    repetition_penalty: float = flag(1.0, "over 1, tokens seen before become less likely", low=1e-6)
+    top_p: float = flag(1.0, "nucleus sampling: the probability mass to sample from", low=1e-6, high=1)
+    repetition_penalty: float = flag(1.0, "a value over 1 makes repeated tokens less likely", low=1e-6)
     eval_temperature: float = flag(
-        None, "in evaluation (default: 0, or --temperature if you give that, --top-k, --top-p or --eval-seeds)"
+        None, "temperature in evaluation (default: 0; or --temperature, given that, --top-k, --top-p or --eval-seeds)"
     )
-    eval_seeds: tuple[int, ...] = flag((), "evaluate by sampling, as a mean over these seeds")
+    eval_seeds: tuple[int, ...] = flag((), "evaluate by sampling, and average the metrics over these seeds")
     best_metric: Metric | None = flag(
         None,
         "the dev metric that picks best/; loss and divergence skip generating "
         "(default: accuracy for values and --labels, loss for plain text, else rougeL)",
     )
     answer: Literal["text", "number", "choice", "python"] | None = flag(
-        None, "how `accuracy` judges a prediction. python RUNS it, in no sandbox (default: number if a row has a value)"
+        None, "how accuracy checks an answer. python RUNS it, with no sandbox (default: number if a row has a value)"
     )
     program_seconds: float = flag(10.0, "time limit of each program under --answer python", low=0.01)
 
@@ -344,7 +344,7 @@ class SamplingArgs(Args):
 
 @dataclass(kw_only=True)
 class DistillationArgs(SamplingArgs, OptimizerArgs):
-    """Both groups, and the two models."""
+    """The flags of sampling and of the optimizer, with the teacher and the student."""
 
     _heading = "sampling and evaluation"
 

@@ -24,7 +24,7 @@ def as_text(value: Any) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise Mistake(f"the text holds half of a character: {error}") from None
+        raise Mistake(f"the text is not valid Unicode: {error}") from None
     return text
 
 

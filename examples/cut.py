@@ -1,4 +1,4 @@
-"""Cut a student from its teacher: the same model with fewer layers, evenly spaced, as an ordinary model folder.
+"""Make a student by pruning a teacher's layers. The kept layers are evenly spaced, and saved as an ordinary model.
 
     python examples/cut.py --teacher runs/teacher/best --layers 6 --out models/student
 
@@ -65,7 +65,7 @@ def _plan(config: Any, stack: str, count: int, option: str) -> Cut:
     config = _text_config(config)
     fields = [name for name in _DEPTHS[stack] if hasattr(config, name)]
     if not fields:
-        raise Mistake(f"the config of {config.model_type} has no {' or '.join(_DEPTHS[stack])}, so it can't be cut")
+        raise Mistake(f"the config of {config.model_type} has no {' or '.join(_DEPTHS[stack])}, so it can't be pruned")
     depth = getattr(config, fields[0])
     if not 1 <= count <= depth:
         raise Mistake(f"{option} is {count}, but must be from 1 to {depth}, the layers of the teacher's {stack}")
@@ -80,7 +80,7 @@ def _cut_config(config: Any, cut: Cut) -> None:
     if stored.get("decoder_sparse_step", 1) > 1:
         refused.append("decoder_sparse_step")
     if refused:
-        raise Mistake(f"the teacher's {refused[0]} ties what a layer does to its number, so it can't be cut")
+        raise Mistake(f"the teacher's {refused[0]} ties what a layer does to its number, so it can't be pruned")
 
     setattr(config, cut.field, len(cut.kept))
     for name in filter(stored.get, _ONE_PER_LAYER + _LAYER_NUMBERS + _LEADING_COUNTS):
@@ -99,7 +99,7 @@ def _cut_config(config: Any, cut: Cut) -> None:
 
 
 def _record_cut(path: Path, whole: Any, cut: Any) -> None:
-    """Write the fields that the cut has changed into the teacher's own config.json."""
+    """Write the fields that pruning has changed into the teacher's own config.json."""
     before, after = (_text_config(config).to_dict() for config in (whole, cut))
     stored = read_json(path)
     section = next((stored[key] for key in whole.sub_configs if getattr(whole, key) is _text_config(whole)), stored)
@@ -117,7 +117,7 @@ def _layers(model: Any, cut: Cut) -> tuple[str, nn.ModuleList]:
     for name, module in model.named_modules():
         if module in inside and isinstance(module, nn.ModuleList) and len(module) == cut.depth:
             return name, module
-    raise Mistake(f"{type(model).__name__} keeps its {cut.depth} layers in no single list, so it can't be cut")
+    raise Mistake(f"{type(model).__name__} keeps its {cut.depth} layers in no single list, so it can't be pruned")
 
 
 def _renumbered(weights: dict[str, Tensor], stack: str, kept: list[int]) -> dict[str, Tensor]:
@@ -142,7 +142,7 @@ def _build(teacher: Any, config: Any, cuts: list[Cut]) -> Any:
     student, report = type(teacher).from_pretrained(None, **options)
     unmatched = sorted({*report["missing_keys"], *report["unexpected_keys"]})
     if unmatched:
-        raise Mistake(f"the kept layers don't fit their new places, at {unmatched[0]}, so this model can't be cut")
+        raise Mistake(f"the kept layers don't fit their new places, at {unmatched[0]}, so this model can't be pruned")
     return student
 
 
@@ -156,7 +156,7 @@ def _return_input(_: nn.Module, inputs: tuple, options: dict[str, Any], output: 
 
 @torch.no_grad()
 def logit_difference(teacher: Any, student: Any, cuts: list[Cut]) -> float:
-    """Between the student and the teacher with its dropped layers passed over, as a share of the largest logit."""
+    """The student's largest error against the teacher with its pruned layers skipped, relative to the largest logit."""
     ids = torch.arange(3, 27)[None] % teacher.get_input_embeddings().num_embeddings
     inputs = {"input_ids": ids, "use_cache": False}
     if teacher.config.is_encoder_decoder:
@@ -228,7 +228,7 @@ def write_student(args: argparse.Namespace) -> None:
         if not difference <= max(1e-5, torch.finfo(student.dtype).eps):
             raise Mistake(
                 f"the student's logits differ by {difference:.2g} from the teacher's without the dropped layers. "
-                f"A layer of {config.model_type} seems to depend on its number, so it can't be cut"
+                f"A layer of {config.model_type} seems to depend on its number, so it can't be pruned"
             )
         _check_cache(student)
         folder.rename(out)
@@ -239,8 +239,8 @@ def write_student(args: argparse.Namespace) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--teacher", required=True, help="Hub name or folder")
-    parser.add_argument("--layers", type=int, required=True, help="how many to keep; of an encoder-decoder's decoder")
-    parser.add_argument("--encoder-layers", type=int, help="how many of the encoder's to keep (default: all)")
+    parser.add_argument("--layers", type=int, required=True, help="layers to keep; in a seq2seq model, the decoder's")
+    parser.add_argument("--encoder-layers", type=int, help="encoder layers to keep (default: all)")
     parser.add_argument("--out", type=Path, required=True, help="the student's folder, new or empty")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code in the teacher's repository")
     args = parser.parse_args(argv)

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, NoReturn
 Row = dict[str, Any]
 Records = Iterator[tuple[str, Any]]  # each with its place, such as "dev.jsonl, line 3"
 Lines = list[bytes | None]  # of an output; None stands for a dropped row
-Fits = Callable[[str], bool]  # Is this text within the length limit?
+Fits = Callable[[str], bool]  # Is this text within the maximum length?
 
 _WORDS = re.compile(r"[^\W\u3040-\u9fff]+|\S")  # a word, a mark, or one Chinese or Japanese character
 _NUMERALS = "一二三四五六七八九十"
@@ -130,7 +130,7 @@ def get_texts(record: Any, field: str, optional: bool = False) -> list[str]:
 
 def _length_check(tokenizer_name: str | None, limit: int) -> Fits:
     if tokenizer_name is None:
-        print(f"No --tokenizer: the length limit of {limit} counts words, marks and Chinese characters.")
+        print(f"No --tokenizer: the maximum length of {limit} counts words, marks and Chinese characters.")
         return lambda text: len(_WORDS.findall(text)) <= limit
     try:
         from transformers import AutoTokenizer
@@ -292,7 +292,7 @@ def _spaced(record: Any, field: str) -> str:
 def sogou_log(record: Any, fits: Fits) -> Iterator[Row | None]:
     """Sogou-Log: pairs of titles to train on, or each query's candidates to rank."""
     query = _spaced(record, "query")
-    if "doc" in record:  # No candidate is dropped, since that would change the scores.
+    if "doc" in record:  # No candidate is dropped, since that would change the metrics.
         for document in get(record, "doc", list):
             row = {
                 "query_id": get(record, "query_id", str, int),
@@ -418,7 +418,7 @@ def _split_lines(paths: list[Path], split: str, args: argparse.Namespace, fits: 
                 too_long += not fits(source)
                 yield _encode({"source": source, "target": target} | about)
     if too_long:
-        print(f"{split}: {too_long} instances exceed the length limit by themselves; kept whole.")
+        print(f"{split}: {too_long} instances exceed the maximum length by themselves, and are not truncated.")
 
 
 def _listed_tasks(folder: Path, listing: Path, training: Container[Path] = ()) -> list[Path]:
@@ -534,8 +534,8 @@ def _add_super_ni_flags(command: argparse.ArgumentParser) -> None:
     add("--negatives", type=_count, default=0, help="negative examples (0)")
     add("--explanations", action="store_true", help="explain each example")
     add("--mixed", action="store_true", help="instead of the last four, draw one of Tk-Instruct's encodings")
-    add("--train-instances", type=_count, default=100, help="per task, to train on (100)")
-    add("--eval-instances", type=_count, default=100, help="per task, to score (100)")
+    add("--train-instances", type=_count, default=100, help="training instances per task (100)")
+    add("--eval-instances", type=_count, default=100, help="evaluation instances per task (100)")
     add("--seed", type=int, default=0, help="picks training instances, references and encodings (0)")
 
 

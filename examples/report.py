@@ -42,7 +42,7 @@ def _report(args: argparse.Namespace) -> None:
         if seeds[0].results:
             finished[name] = [run for run in seeds if run.results]
     if not finished and not args.plot:
-        raise runs.Mistake("none of these is a folder with scores. --plot draws the curves of unfinished runs")
+        raise runs.Mistake("none of these runs has results yet. --plot draws the curves of unfinished runs")
     comparability.warn_of_differences(methods if args.plot else finished)
     if args.plot:
         curves.save_figure(methods, args)
@@ -77,8 +77,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="a run's folder")
-    add("--metric", nargs="+", default=[], help="scores in results.json (default: the runs' main one)")
-    add("--rename", nargs=2, action="append", default=[], metavar=("ROW", "NAME"), help="once for each row")
+    add("--metric", nargs="+", default=[], help="metrics in results.json (default: the runs' main one)")
+    add("--rename", nargs=2, action="append", default=[], metavar=("ROW", "NAME"), help="rename a row; repeatable")
 
     add = parser.add_argument_group("the table").add_argument
     add("--format", choices=formats.PRINTERS, default="markdown", help="(default: markdown)")
@@ -86,10 +86,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--by", choices=["task_name", "category", "topic"], help="add a column for each such group (default: none)")
     add("--baseline", metavar="ROW", help="a row or its folder, to test each other row against (default: none)")
     add("--reference", nargs="+", metavar="ROW", default=[], help="rows that can't win, like a teacher (default: none)")
-    add("--digits", type=int, choices=range(10), metavar="N", default=2, help="after the point (default: 2)")
+    add("--digits", type=int, choices=range(10), metavar="N", default=2, help="decimal places (default: 2)")
 
     add = parser.add_argument_group("the figure").add_argument
-    add("--plot", metavar="FILE", help="draw loss, dev score and exposure bias: .png, .svg or .pdf (default: none)")
+    add("--plot", metavar="FILE", help="draw loss, dev metric and exposure bias: .png, .svg or .pdf (default: none)")
     add("--curves", nargs="+", metavar="NAME", default=["loss"], help="the training metrics to draw (default: loss)")
     add("--smooth", type=_steps, metavar="N", help="average those over N steps; 1 is off (default: 1/25 of the run)")
     add("--width", type=_width, help="column, page, or inches (default: column for one panel, else page)")

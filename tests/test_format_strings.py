@@ -10,7 +10,7 @@ def test_a_field_as_text(value, text):
     assert common.as_text(value) == text
 
 
-@pytest.mark.parametrize(("value", "message"), [({"a": 1}, "nested"), ("\ud83d", "half of a character")])
+@pytest.mark.parametrize(("value", "message"), [({"a": 1}, "nested"), ("\ud83d", "not valid Unicode")])
 def test_what_is_no_text_is_refused(value, message):
     with pytest.raises(common.Mistake, match=message):
         common.as_text(value)

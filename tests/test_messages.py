@@ -120,7 +120,7 @@ def test_parts_in_any_spelling(parts):
 
 def test_half_a_character_in_a_call_is_a_mistake():
     row = with_turn(chat("a", "b"), 1, tool_calls=[{"name": "f", "arguments": {"x": "\ud800"}}])
-    with pytest.raises(common.Mistake, match="half of a character"):
+    with pytest.raises(common.Mistake, match="not valid Unicode"):
         encode(tokens("tools"), row)
 
 

@@ -208,7 +208,10 @@ def test_super_ni_stops_each_kind_at_its_first_long_example(tasks):
 
 def test_super_ni_counts_instances_that_cannot_fit(tasks, capsys):
     _super_ni("--max-source-length 3 --eval-instances 2")
-    assert "unseen: 2 instances exceed the length limit by themselves; kept whole.\n" in capsys.readouterr().out
+    assert (
+        "unseen: 2 instances exceed the maximum length by themselves, and are not truncated.\n"
+        in capsys.readouterr().out
+    )
 
 
 def test_super_ni_counts_with_the_tokenizer(tasks):

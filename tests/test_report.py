@@ -159,7 +159,7 @@ def test_files_saved_anew_give_the_same_table_and_a_cut_one_is_refused(made, sho
     path.write_text(path.read_text()[:-20])
     with pytest.raises(SystemExit, match="2"):
         shown(tmp_path / "c/kd")
-    assert "cut short" in capsys.readouterr().err
+    assert "truncated" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("stored", ["NaN", "null"])
@@ -289,7 +289,7 @@ def test_latex_tables_fit_an_article(latex_tables, tmp_path):
         ([ROOT / "docs"], "docs is not a whole run"),
         (["--baseline", "none"], "--baseline none: give one of the rows, kd"),
         (["--metric", "bleu"], "my set has no bleu, only count, loss, divergence, rougeL"),
-        (["--splits", "other"], "--splits other: the runs were scored on dev, my set"),
+        (["--splits", "other"], "--splits other: the runs were evaluated on dev, my set"),
         (["--by", "category"], "--by category"),
         (["--plot", "curves.png"], "no training steps"),
         (["--plot", "curves.png", "--curves", "los"], "--curves los: no run's metrics.jsonl has it"),

@@ -99,7 +99,7 @@ def test_a_part_of_the_task_that_is_not_read_is_refused_with_a_way_that_works(tm
 def test_rows_that_the_tokenizer_cannot_spell_are_refused_unless_they_are_few(tmp_path, row):
     flags = {"words": word_start_tokenizer(), "eval_every": 0}
     load_data(tmp_path, train=(write_rows(tmp_path / "a.jsonl", [row, *numbered_rows(19)]),), **flags)
-    with pytest.raises(common.Mistake, match="can't spell 1 of 2 rows"):
+    with pytest.raises(common.Mistake, match="can't encode 1 of 2 rows"):
         load_data(tmp_path, train=(write_rows(tmp_path / "a.jsonl", [row, *numbered_rows(1)]),), **flags)
 
 

@@ -1,7 +1,7 @@
 """Rows are tokenised into an Arrow file, which every rank maps into memory and a restart uses again.
 
-NAME-KEY.arrow holds the examples, and NAME-KEY.json, written last, their summary and checksum. KEY is a hash of all
-that shapes them. Where that can't be known, the file goes into once/ and serves one start.
+NAME-KEY.arrow holds the examples, and NAME-KEY.json, written last, their summary and checksum. KEY is a hash of
+everything that affects the examples. If that can't be known, the file goes into once/ and is not reused.
 """
 
 import ctypes
@@ -65,7 +65,7 @@ def examples_file(
 ) -> tuple[Path, Summary]:
     """The file of a split's examples: one that is already there, or else a new one. Only "train" drops prompts.
 
-    `rows` reads the rows, and may add notes. `content` is all that decides what it gives, or None if that is unknown.
+    `rows` reads the rows, and may add notes. `content` identifies those rows, and is None if they are unknown.
     """
     key = _key(content, encode)
     path = scratch / (f"{name}-{key}.arrow" if key else f"once/{uuid.uuid4().hex}.arrow")
@@ -121,7 +121,7 @@ class _Tokenising:
     training: bool
 
     def __getitem__(self, batch: list[NumberedRow]) -> Any:
-        """The batch's cells, its part of the digest and its notes; or a Mistake, which DataLoader would garble."""
+        """The batch's table rows, bytes to hash and notes. A Mistake is returned, since DataLoader would garble it."""
         cells, hashed = [], []
         notes: Counter[str] = Counter()
         for index, (where, row) in batch:
@@ -142,7 +142,7 @@ class _Tokenising:
 
 
 def _is_unspelt(example: Example, tokenizer: Any) -> bool:
-    """Whether the unknown token stands for words of the row, or for brackets in its answer, as in T5 it can."""
+    """Whether words of the row, or brackets in its answer, became the unknown token, as they can with T5."""
     if tokenizer is None or tokenizer.unk_token_id not in example.prompt + example.answer[:-1]:
         return False
     answer = "".join(example.references[:1])
@@ -165,7 +165,7 @@ def _batches(rows: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
 
 
 def _cores() -> int:
-    """That this process may use. Outside Linux it isn't safe to fork."""
+    """How many worker processes to use. There are none outside Linux, where it isn't safe to fork."""
     return min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if sys.platform == "linux" else 0
 
 
@@ -180,7 +180,7 @@ def _tokenised(work: Any, batches: Iterator[list[NumberedRow]]) -> Iterator[Any]
     following = list(islice(batches, 1))
     if following and is_pure(work.encode) and _cores() > 1:
         options: Row = {"num_workers": _cores(), "multiprocessing_context": "fork", "collate_fn": lambda result: result}
-        options |= {"worker_init_fn": _start_worker, "generator": torch.Generator()}  # It must not draw from the run's.
+        options |= {"worker_init_fn": _start_worker, "generator": torch.Generator()}  # Leave torch's global RNG alone.
         yield from DataLoader(work, batch_size=None, sampler=chain(following, batches), **options)
     else:
         yield from map(work.__getitem__, chain(following, batches))
@@ -226,7 +226,7 @@ def _own_code() -> list[str]:
 
 def _describe(value: Any) -> Any:
     """An object as JSON: the code of its class, and what it holds."""
-    if isinstance(value, DataArgs):  # No flag that may change on resume shapes an example.
+    if isinstance(value, DataArgs):  # The flags that may change on resume have no effect on an example.
         free = {name: None for name, about in declared_flags(Args).items() if about["free"]}
         return asdict(value) | free | {"template_date": value.template_date or str(date.today())}
     code = [[kind.__qualname__, sha256(inspect.getfile(kind))] for kind in type(value).__mro__[:-1]]

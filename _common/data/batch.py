@@ -25,7 +25,7 @@ class Example:
     learned: list[int] = field(default_factory=list)  # places in the prompt that carry loss, such as earlier replies
     text: str = ""  # the prompt
     references: list[str] = field(default_factory=list)
-    row: Row = field(default_factory=dict)  # the prompt's fields, and those that weigh, group or judge the answer
+    row: Row = field(default_factory=dict)  # the prompt's fields, and those that weight, group or check the answer
     place: int = 0  # in the step's global batch, or in the split being evaluated
     columns: Row = field(default_factory=dict)  # the row's other fields, as the file has them
     index: int = 0  # of the row among its split's sources, counted from 0
@@ -33,14 +33,14 @@ class Example:
     limit: int = UNLIMITED  # the most tokens to sample for it, which its split decides
 
     def with_answer(self, answer: list[int]) -> Example:
-        """The prompt as sampling sees it, and an answer that alone carries loss."""
-        if answer and answer is self.answer:  # The row's own answer was not written after `cue`.
+        """The example with another answer, after the whole generation prompt. Only that answer carries loss."""
+        if answer and answer is self.answer:  # The row's own answer doesn't follow the whole generation prompt.
             return replace(self, learned=[])
         return replace(self, prompt=self.prompt + self.cue, cue=[], answer=answer, learned=[])
 
 
 def remove_middle(example: Example, max_length: int) -> None:
-    """Shorten a prompt where it hurts least, so that the task and the closing words stay."""
+    """Truncate a prompt in its middle, so that the task at its start and the generation prompt both stay."""
     head = max_length // 2
     del example.cue[head:]
     extra = len(example.prompt) + len(example.cue) - max_length
@@ -68,7 +68,7 @@ def marked_text(example: Example, tokenizer: Any) -> str:
 
 
 def show_example(example: Example, tokenizer: Any) -> None:
-    """Print an example as the model sees it. Most silent faults show here."""
+    """Print an example as the model sees it. Most mistakes in the data show here."""
     about = "prompt, which the student will answer"
     if example.answer or example.learned:
         about = "example, with the tokens that carry loss in ⟦ ⟧"
@@ -79,7 +79,7 @@ def show_example(example: Example, tokenizer: Any) -> None:
 
 
 class Batch:
-    """Examples for one forward pass, and the N positions that are scored. These come from lengths, never from ids."""
+    """Examples for one forward pass, and their N target positions, found from lengths and never from token ids."""
 
     def __init__(self, examples: Sequence[Example], whole_prompt: bool = False) -> None:
         self.examples = examples or [Example([0], [])]  # A rank with nothing to do must still join every pass.
@@ -96,10 +96,10 @@ class Batch:
         self._targets = [(row, label) for row, _, label, _ in scored]
         self.answer_tokens = sum(in_answer for *_, in_answer in scored)
         self.row, self.column, self.labels, in_answer = to_device(scored).view(-1, 4).T  # [N] each
-        self.in_answer = in_answer.bool()  # all true, unless the whole prompt is scored too
+        self.in_answer = in_answer.bool()  # all true, unless the prompt's tokens are targets too
 
     def with_examples(self, change: Callable[[Example], Example]) -> Batch:
-        """The batch with each example changed, but the same tokens scored, so that the two's logits line up."""
+        """The batch with each example changed, but the same target tokens, so that both batches' logits line up."""
         batch = Batch([change(example) for example in self._given], self.whole_prompt)
         if batch._targets != self._targets:
             raise Mistake(
@@ -119,15 +119,15 @@ class Batch:
         return self.with_examples(change)
 
     def at_positions(self, number_of: Callable[[Example], float]) -> Tensor:
-        """A number for each example, at each of its scored positions: [N]."""
+        """A number for each example, at each of its target positions: [N]."""
         numbers = to_device([number_of(example) for example in self._given], float32)
         return numbers[self.row]
 
     def along_answers(self, numbers_of: Callable[[Example], Sequence[float]]) -> Tensor:
-        """Each example's numbers, one for each of its scored positions, end to end: [N]."""
+        """Each example's numbers, one for each of its target positions, end to end: [N]."""
         numbers = [number for example in self._given for number in numbers_of(example)]
         if len(numbers) != len(self._targets):
-            raise ValueError(f"{len(numbers)} numbers were given for {len(self._targets)} scored positions")
+            raise ValueError(f"{len(numbers)} numbers were given for {len(self._targets)} target positions")
         return to_device(numbers, float32)
 
     def by_example(self, values: Tensor) -> list[tuple[Example, list[Any]]]:
@@ -138,7 +138,7 @@ class Batch:
         return list(zip(self._given, parts, strict=True))
 
     def per_answer(self, values: Tensor) -> Tensor:
-        """The sum over each example's scored positions: [N] -> [B]."""
+        """The sum over each example's target positions: [N] -> [B]."""
         return values.new_zeros(len(self._given)).index_add(0, self.row, values)
 
 
@@ -147,9 +147,9 @@ def length(example: Example) -> int:
 
 
 def uniform_numbers(examples: Sequence[Example], key: Sequence[int], count: int) -> Tensor:
-    """Random numbers in [0, 1) for sampling, [B, count]. A row's follow from `key` and its place, on any rank.
+    """Random numbers in [0, 1) for sampling, [B, count]. They depend on `key` and the row's place, not its rank.
 
-    An example that stands several times gets other numbers each time.
+    An example that appears several times gets different numbers each time.
     """
     repeats: Counter[int] = Counter()
     draws = np.empty((len(examples), count))
@@ -170,7 +170,7 @@ def split_in_step(items: Sequence[T], size: int | None) -> list[Sequence[T]]:
 def micro_batches(
     examples: Sequence[Example], size: int, tokens: int, padded: bool, alone_from: int, whole_prompt: bool
 ) -> list[Batch]:
-    """Of at most `size` rows and `tokens` tokens each, or else of one row. Every rank gets as many.
+    """Micro-batches of at most `size` rows and `tokens` tokens, or of one longer row. All ranks get equally many.
 
     Padding counts if the model can't pack its rows. A row of `alone_from` tokens or more shares a pass with no other.
     """

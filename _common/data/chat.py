@@ -1,4 +1,4 @@
-"""A conversation as its chat template writes it, and where the assistant's parts stand in that text."""
+"""A conversation as its chat template writes it, and where the assistant's replies are in that text."""
 
 import json
 import re
@@ -46,7 +46,7 @@ class Chat:
             self.turns[0] = first | {"content": f"{tools}\n\n{first['content']}"}
 
     def _fitted(self, turn: Row) -> Row:
-        """A turn in the form in which the template shows all of it."""
+        """A turn, rewritten so that this template leaves none of it out."""
         template = self.template
         if turn["role"] == "tool" and not template.shows_results:
             return turn | {"role": "user"}
@@ -119,7 +119,7 @@ def _with_text_arguments(call: Row) -> Row:
 
 
 def _left_open(template: Template, text: str, turn: Row) -> str:
-    """A reply's text without what closes it, or closes its reasoning if it got no further."""
+    """An unfinished reply's text, without the marker that ends the turn or, if it stopped there, the reasoning."""
     closing = template.closing
     if not turn["content"] and "reasoning_content" in turn:
         closing = template.after_reasoning.rstrip()
@@ -181,11 +181,11 @@ class Places:
         return Mistake(f"can't find where the chat template of {self._template.name} puts this conversation's replies")
 
     def answers_something(self, number: int) -> bool:
-        """A greeting that opens the conversation doesn't."""
+        """Whether a question or a tool's result comes before this reply. An opening greeting has neither."""
         return any(turn["role"] in ("user", "tool") for turn in self._turns[:number])
 
     def span(self, number: int) -> tuple[int, int]:
-        """Where an earlier reply starts, and where what closes it ends."""
+        """Where an earlier reply starts and ends, with the marker that closes it."""
         if number not in self._spans:
             self._spans[number] = self._find_span(number)
         return self._spans[number]
@@ -219,7 +219,7 @@ class Places:
         return next((number for number in reversed(range(before)) if self._turns[number]["role"] == role), 0)
 
     def start(self, number: int, earlier: list[Row] | None = None) -> tuple[int, int]:
-        """Where the text and a reply's own generation prompt part ways: in the one, and in the other."""
+        """Where the text first differs from a reply's generation prompt, as an offset into each of the two."""
         prompt = self._template.render(earlier or self._turns[:number], self._tools, prompted=True)
         marks = [found for found in _MARK.finditer(prompt) if int(found[1]) in self._marks]
         if not marks:

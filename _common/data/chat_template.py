@@ -39,7 +39,7 @@ def _after(text: str, marker: str, until: str = "\0") -> str:
 
 
 def parting(first: str, second: str) -> int:
-    """Where two texts part ways, which is never within a marker: <think> and </think> only begin alike."""
+    """The length of two texts' common prefix, which never ends inside a marker such as <think> or </think>."""
     shared = shared_length(first, second)
     for marker in re.finditer(r"<[^<>\s]+>", first):
         if marker.start() < shared < marker.end():
@@ -59,7 +59,7 @@ def _variables(pairs: tuple[str, ...]) -> Row:
 
 
 def _clock(day: str) -> str:
-    """Jinja that hides the clock which transformers gives to templates behind one that stands still."""
+    """Jinja that replaces the `strftime_now` which transformers gives to templates with one for a fixed date."""
     fixed = date.fromisoformat(day) if day else date.today()
     filters = [f' | replace("%{code}", "{fixed.strftime("%" + code)}")' for code in _DATE_CODES]
     return "{% macro strftime_now(form) %}{{ form" + "".join(filters) + " }}{% endmacro %}\n"
@@ -113,7 +113,7 @@ class Template:
         return [index for index in ids_of(self.tokenizer, text) if index in self._markers]
 
     def _through(self, text: str, index: int | None) -> str:
-        """The text as far as a marker, or with none, as far as its last word."""
+        """The text up to and including a marker. Without a marker, the text without trailing whitespace."""
         if index is None:
             return text.rstrip()
         before, marker, _ = text.partition(self._markers[index])
@@ -190,7 +190,7 @@ class Template:
             self._add_end(closers[0])
 
     def text_of_reply(self, text: str) -> str:
-        """What a model wrote, less what stands around every reply. Reasoning that the prompt opened is made whole."""
+        """What a model wrote, without the template's markers. If the generation prompt had <think>, it is put back."""
         closing = self.closing
         for end in self.ends:
             closing = closing.replace(end, "")
@@ -212,7 +212,7 @@ class Template:
         return {"role": "assistant", "content": content, "reasoning_content": reasoning}
 
     def behaviour(self) -> list[Any]:
-        """All that decides the text of a conversation."""
+        """Everything that affects how a conversation is written, for comparing and hashing templates."""
         return [self.source(), self.source(_TOOLS), self.variables, self.sample()]
 
     def sample(self) -> str:

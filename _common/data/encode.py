@@ -23,14 +23,14 @@ from .tokenizer import Tokens
 
 Encode = Callable[[Row, bool, Counter[str]], list[Example]]
 
-# Notes that `stats` reads, where it prints the others as they are.
+# Notes that stats.py interprets. It prints all other notes as they are.
 UNREAD = "unread field "
 TOTAL, KEPT, LOST_TO_CONTEXT = "answer tokens", "answer tokens kept", "answer tokens lost to the context"
 
 
 @dataclass
 class Encoder:
-    """Turns a row into the ids that the model will meet in use. An example's `row` is itself a row that it reads."""
+    """Turns a row into the token ids that the model will see at inference. An example's `row` can be encoded again."""
 
     model: Tokens
     args: DataArgs
@@ -43,7 +43,7 @@ class Encoder:
             self.args.max_new_tokens = UNLIMITED
 
     def __call__(self, row: Row, training: bool, notes: Counter[str]) -> list[Example]:
-        """The row's examples: one, or none if it is dropped, or a long text's pieces. `notes` counts the losses."""
+        """The row's examples: one, or none if it is dropped, or a long text's pieces. `notes` counts what is lost."""
         reading = read_row(row, self.args, training and self.needs_answer)
         finished = str(row.get("unfinished")).lower() != "true"
         if "text" in reading.standard:
@@ -103,7 +103,7 @@ class Encoder:
         return [example]
 
     def _longest_prompt(self, example: Example) -> int:
-        """In a decoder it must leave room for a token of the answer."""
+        """The maximum length of a prompt. In a decoder-only model it must leave room for one token of the answer."""
         return min(self.args.max_prompt_length, self.model.context_for(example) - (not self.model.seq2seq))
 
     def _fits(self, example: Example) -> bool:
@@ -125,7 +125,7 @@ class Encoder:
         return None
 
     def _pieces(self, reading: Reading, training: bool, finished: bool, notes: Counter[str]) -> list[Example]:
-        """Plain text, in pieces that fit the context. Each token but the first is an answer in one."""
+        """Plain text, in pieces that fit the context. Every token but the first is a target in one piece."""
         if self.needs_prompt:
             raise Mistake("a row of plain `text` has no prompt to answer; try --columns prompt=text")
         model = self.model
@@ -158,7 +158,7 @@ def _tokens_with_loss(example: Example) -> int:
     return len(example.learned) + len(example.answer)
 
 
-# --- The whole ids of a row ---
+# --- A row's token ids, before any truncation ---
 
 
 @dataclass
@@ -194,7 +194,7 @@ def compose(reading: Reading, model: Tokens, finished: bool = True) -> Composed:
 
 
 def ends_once(model: Tokens, text: str) -> tuple[str, bool]:
-    """A text without the blank after a stop token that it spells out, and whether it has one."""
+    """The text, without any whitespace after a stop token at its end, and whether it ends in one."""
     trimmed = text.rstrip()
     if trimmed.endswith(tuple(model.template.ends)):
         return trimmed, True

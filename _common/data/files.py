@@ -33,7 +33,7 @@ from ..types import Numeral, Row
 from .layouts import ANSWER_FIELDS
 from .messages import MAX_DEPTH, MAX_JSON_CHARACTERS, MAX_ROW_CHARACTERS, without_repeats
 
-Rows = Iterator[tuple[str, Any]]  # each with where it stands, for messages
+Rows = Iterator[tuple[str, Any]]  # each with its line or row number, for messages
 
 _SUFFIX = re.compile(r"\.(?:(jsonl|ndjson|json|csv|tsv)(\.gz)?|parquet)$", re.IGNORECASE)
 _KINDS = ".jsonl, .ndjson, .json, .csv or .tsv, with or without .gz, or .parquet"
@@ -44,7 +44,7 @@ _TOO_LONG = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters a row; spli
 
 
 def read_rows(sources: Iterable[str], args: DataArgs, split: str = "train") -> Iterator[tuple[str, Row]]:
-    """Each row that isn't blank, with lower-case field names, and where it stands."""
+    """Each row that isn't blank, with lower-case field names, after its file and line for error messages."""
     new_names = renames(args)
     for source in all_files(sources, split):
         with blame(source, OSError, EOFError, ValueError, csv.Error, zlib.error):
@@ -82,7 +82,7 @@ def _tidy_row(found: Any, new_names: dict[str, str]) -> Row:
 
 
 def characters(values: Iterable[Any], depth: int = 0) -> int:
-    """Of all the text in some values, however they are nested."""
+    """The total length of the text in some values, however they are nested."""
     if depth > MAX_DEPTH:
         raise Mistake(f"this is nested too deep, over {MAX_DEPTH} levels; flatten it")
     total = 0

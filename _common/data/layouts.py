@@ -49,7 +49,7 @@ _NO_FLAGS = DataArgs()
 class Reading:
     """What a row says."""
 
-    standard: Row  # the prompt, and the fields that weigh, group or judge the answer
+    standard: Row  # the prompt, and the fields that weight, group or check the answer
     answers: list[str] = field(default_factory=list)
     reply: Row = field(default_factory=dict)  # a conversation's last turn, which may hold more than its text
     read: set[str] = field(default_factory=set)  # the names of the fields that went into these
@@ -98,7 +98,7 @@ def read_row(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
 
 
 def unread_fields(reading: Reading, columns: Row, args: DataArgs) -> list[str]:
-    """Those of a row's other fields, and of its turns', that hold a part of the task. A format string settles that."""
+    """The fields that look like part of the task but would not reach the model. A format string may leave any out."""
     names = set()
     if not template_fields(args.template) and "formatted" not in columns:
         names |= _PARTS_OF_A_PROMPT
@@ -280,7 +280,7 @@ def _has_value(row: Row) -> bool:
 
 
 def _read_chain_of_thought(row: Row, name: str, args: DataArgs, needs_answer: bool) -> Reading:
-    """The reasoning is learnt, and the value at its end is judged."""
+    """The model is trained on the reasoning, and evaluated on the final value."""
     style = "instruction" if args.template == "auto" else args.template
     reading = _read_question(row | {"asks_for_value": True}, name, style)
     if template_fields(args.target):

@@ -1,4 +1,4 @@
-"""A conversation as people have it, as messages in one form; and the limits of what is read.
+"""Reads conversations in the common layouts into one form, and sets the size limits of a row.
 
 A turn has `role` (system, user, assistant or tool) and `content`, which is text. A reply may have `reasoning_content`,
 `tool_calls`, and `loss: False`. Its other fields go to the chat template as they are.
@@ -72,7 +72,7 @@ def _parsed_or_text(value: Any) -> Any:
 
 
 def is_conversation(value: Any) -> bool:
-    """Text that begins like a list of turns is meant as one, and had better be refused than trained as it stands."""
+    """Text that begins like a list of turns counts as one, so that broken JSON is refused and not trained on."""
     if isinstance(value, str):
         return bool(_LIKE_TURNS.match(value))
     if not isinstance(value, list) or not value or not isinstance(value[0], dict):
@@ -181,7 +181,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _as_function(item: Any) -> Row | None:
-    """A tool or a call in the form that chat templates read, with or without which people write it."""
+    """A tool or a call inside the `function` wrapper that chat templates expect, and that many files leave out."""
     if not isinstance(item, dict):
         return None
     if not isinstance(item.get("function"), dict):

@@ -54,7 +54,7 @@ class _LastReply:
 
     def __call__(self, row: Row, training: bool, notes: Counter[str]) -> list[Example]:
         examples = self.encode(row, training, notes)
-        for note in [note for note in notes if note.startswith(UNREAD)]:  # The fields were judged with their own rows.
+        for note in [note for note in notes if note.startswith(UNREAD)]:  # The original rows were checked for these.
             del notes[note]
         return [replace(example, learned=[]) for example in examples if example.answer]
 
@@ -111,7 +111,7 @@ def _count_whole_lines(path: Path) -> int:
     with open(path, "a+b") as file:
         file.seek(0)
         lengths = [len(line) for line in file if line.endswith(b"\n")]
-        file.truncate(sum(lengths))  # A kill may have cut the last line short.
+        file.truncate(sum(lengths))  # A kill may have truncated the last line.
     return len(lengths)
 
 

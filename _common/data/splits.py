@@ -192,7 +192,7 @@ def load_split(
 
 
 def _sampling_limit(table: datasets.Dataset, args: DataArgs) -> int:
-    """Twice the length that 99% of the references keep within. It depends on no other split, and on no script."""
+    """The most tokens to sample: twice the 99th percentile of this split's reference lengths, in every script."""
     if args.max_new_tokens < UNLIMITED and not args.has_sampling_limit:
         return args.max_new_tokens
     lengths = table.data.column("answer_tokens").to_numpy()
@@ -204,7 +204,7 @@ def _sampling_limit(table: datasets.Dataset, args: DataArgs) -> int:
 
 
 def _hashes_so_far(texts: Iterable[str]) -> list[int]:
-    """Of the first text, of the first two, and so on."""
+    """The hash of the first text, of the first two, and so on."""
     digest = hashlib.blake2b(digest_size=8)
     hashes = []
     for text in texts:
@@ -214,7 +214,7 @@ def _hashes_so_far(texts: Iterable[str]) -> list[int]:
 
 
 class _Hashes(NamedTuple):
-    """Of a file's rows."""
+    """Hashes of a file's rows."""
 
     prompts: np.ndarray  # of each row, before its last reply
     values: np.ndarray  # of each row's fields
@@ -234,7 +234,7 @@ class _Splitter:
         self._evaluated += [(file, "validation") for file in all_files(filter(None, [args.dev]), "validation")]
 
     def _is_trained_on(self, file: str) -> bool:
-        """A file that --train names too is taken as meant, but not one that its folder or glob happens to hold."""
+        """Whether --train names this very file, which is then on purpose. A folder or glob may hold it by accident."""
         return Path(file).is_file() and os.path.realpath(file) in map(os.path.realpath, self._train)
 
     def _hashes(self, file: str, split: str) -> _Hashes:
@@ -253,7 +253,7 @@ class _Splitter:
         return [self._hashes(file, "train") for file in self._train_files]
 
     def _answers_any(self, prompts: Sequence[int]) -> np.ndarray:
-        """Of each training row, whether it answers one of these prompts, in its last turn or an earlier one."""
+        """For each training row, whether it answers one of these prompts, in its last turn or an earlier one."""
         answering = [(file, file.rows[np.isin(file.answered, prompts)]) for file in self._train_hashes]
         return np.concatenate([np.isin(np.arange(len(file.prompts)), rows) for file, rows in answering])
 

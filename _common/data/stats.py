@@ -1,4 +1,4 @@
-"""What became of a split's rows: the counts that every start prints, the losses that are refused, and --check."""
+"""Reports how many rows were kept, truncated and dropped, refuses data that loses too much, and serves --check."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _SHOWN_CHARACTERS = 1200
 
 
 def refuse(problem: str, args: DataArgs) -> None:
-    """A run that an earlier release began has trained in this way already, and must still resume."""
+    """Only warn if an earlier release began the run, since it has trained in this way already and must resume."""
     if not args.upgraded:
         raise Mistake(problem)
     warn(problem)
@@ -40,11 +40,11 @@ def say_summary(name: str, files: Sequence[str], summary: Summary, model: Tokens
         refuse(f"{listed}: the field {field!r} holds a part of the task, and the model would not get it. {ways}", args)
     if model and notes[LOST_TO_CONTEXT] > notes[TOTAL] / 20 and not model.context <= args.max_prompt_length < UNLIMITED:
         share = f"{notes[LOST_TO_CONTEXT] / notes[TOTAL]:.0%} of the {'answer tokens' if notes[KEPT] else 'rows'}"
-        problem = f"{listed}: the context of {model.context:,} tokens would cost {share}"
+        problem = f"{listed}: truncating to the context of {model.context:,} tokens would cost {share}"
         ways = "Take a model with a longer one, give a --max-prompt-length and --max-new-tokens that fit it together"
         refuse(f"{problem}. {ways}, or accept the loss as it is: --max-prompt-length {model.context}", args)
     if model and notes[UNSPELT] > summary.kept / 20:
-        problem = f"{listed}: the tokenizer of {model.name} can't spell {notes[UNSPELT]:,} of {summary.kept:,} rows"
+        problem = f"{listed}: the tokenizer of {model.name} can't encode {notes[UNSPELT]:,} of {summary.kept:,} rows"
         refuse(f"{problem}, whose characters become {model.tokenizer.unk_token}. Take a model that has them", args)
     if not summary.kept:
         raise Mistake(f"--{name} {listed} has no rows to use: {', '.join(counts)}")
@@ -69,7 +69,7 @@ def say_lengths(name: str, table: datasets.Dataset, model: Tokens | None) -> Non
 
 
 def _shortened(text: str) -> str:
-    """Without the middle of each long stretch, so that every mark stays."""
+    """Leave out the middle of each long passage, but keep every ⟦ and ⟧."""
     half = _SHOWN_CHARACTERS // 2
     stretch = rf"([^⟦⟧]{{{half}}})([^⟦⟧]{{100,}})([^⟦⟧]{{{half}}})"
     return re.sub(stretch, lambda found: f"{found[1]} [… {len(found[2]):,} characters …] {found[3]}", text)

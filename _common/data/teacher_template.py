@@ -64,7 +64,7 @@ class TeacherPrompts:
         return replace(example, prompt=prompt, cue=cue, learned=retold.learned, text=theirs.example.text)
 
     def batch(self, batch: Batch) -> Batch:
-        """A batch's examples retold, which is done only once for all its passes."""
+        """The batch in the teacher's template. It is kept, so that later forward passes needn't make it again."""
         if batch.whole_prompt:
             warn_once("to be compared on a prompt's own tokens, the teacher reads it in the student's template")
             return batch
@@ -73,7 +73,7 @@ class TeacherPrompts:
         return batch.derived[self]
 
     def _with_one_reasoning(self, prompt: list[int], example: Example) -> tuple[list[int], list[int]]:
-        """The teacher's prompt and cue. Some prompts open the reasoning, where others leave that to the answer."""
+        """The teacher's `prompt` and `cue`, with one <think> whether the generation prompt or the answer has it."""
         if "prompt" in example.row:
             return prompt, []
         tokenizer = self.student.tokenizer

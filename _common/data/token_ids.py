@@ -11,7 +11,7 @@ _CONTEXT = 64  # characters: how much of a prompt can change the ids of what fol
 
 
 def shared_length(first: Any, second: Any) -> int:
-    """How far two texts, or two lists of ids, begin alike."""
+    """The length of the common prefix of two texts, or of two lists of ids."""
     return len(os.path.commonprefix([first, second]))
 
 
@@ -76,7 +76,7 @@ def frame_of(tokenizer: Any, side: str) -> tuple[list[int], list[int]]:
 
 
 def framed(ids: list[int], start: list[int], end: list[int]) -> list[int]:
-    """With `start` and `end` once, though the text may have spelt them out already."""
+    """Add the start and stop tokens, unless the text has them already."""
     if ids[: len(start)] != start:
         ids = start + ids
     if end and ids[-len(end) :] != end:

@@ -22,7 +22,7 @@ from .token_ids import bytes_of_tokens, frame_of, ids_of
 
 
 def at_commit(name: str, commits: Row) -> tuple[str, Any]:
-    """A folder and None, or of a Hub name, NAME[@REVISION], the repository and the revision that this run reads."""
+    """Split a Hub name, NAME[@REVISION], into the repository and the revision to read. A folder has no revision."""
     repository, _, revision = name.partition("@")
     return (name, None) if Path(name).exists() else (repository, commits.get(name) or revision or None)
 
@@ -33,7 +33,7 @@ def _load_tokenizer(source: str, args: Args) -> Any:
         options = {"revision": revision, "trust_remote_code": args.trust_remote_code}
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **options)
         if tokenizer.eos_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise Mistake("it is empty, or has no stop token")
+            raise Mistake("it is empty, or has no EOS token")
     return tokenizer
 
 
@@ -162,13 +162,13 @@ class Tokens:
         return self.template.text_of_reply(text)
 
     def end_token(self, example: Example) -> int:
-        """The one that ends an answer to this prompt. A plain prompt may have been through the chat template before."""
+        """The stop token for this prompt's answer. A plain prompt may have been through the chat template before."""
         lead = self.template.lead
         is_chat = "prompt" not in example.row or (lead.strip() and example.text.endswith(lead))
         return self.end_of_turn if is_chat else self.tokenizer.eos_token_id
 
     def token_bytes(self) -> list[bytes]:
-        """The raw bytes of each token, by id. End, start and padding tokens have none."""
+        """The raw bytes of each token, by id. Start, stop and padding tokens have none."""
         spellings = bytes_of_tokens(self.tokenizer, {*self._not_text, *self.stop_ids})
         if spellings is None:
             raise Mistake(
@@ -186,7 +186,7 @@ class Tokens:
         return ids[0]
 
     def framing(self) -> list[Any]:
-        """All that decides what stands around a row's own text."""
+        """Everything that affects the tokens around a row's own text."""
         template = self.template.behaviour() if self.tokenizer.chat_template else None
         return [template, self.start_ids, self.prompt_end_ids, self.forced_ids, self.answer_end_ids]
 

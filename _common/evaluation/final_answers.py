@@ -1,6 +1,6 @@
 """Whether a chain of thought or a program ended in the right value.
 
-A value is read as a person would read it. With `paper`, the cruder rules of ReFT's code hold.
+A value is read as a person would read it. With `paper`, the simpler rules of ReFT's code apply.
 """
 
 import math
@@ -126,7 +126,7 @@ def same_value(found: str, reference: str, as_number: bool, paper: bool = False)
 
 
 def checks_value(example: Example, args: Any) -> bool:
-    """Whether the example is judged by its value. `args` needs `answer`, `program_seconds` and `paper_scoring`."""
+    """Whether the example is evaluated by its value. `args` needs `answer`, `program_seconds` and `paper_scoring`."""
     if args.answer is None:
         return "value" in example.row
     return args.answer in ("number", "choice", "python")
@@ -177,7 +177,7 @@ def judge(prediction: Prediction, example: Example, args: Any) -> Prediction:
 
 
 def judge_all(predictions: Sequence[Prediction], examples: Sequence[Example], args: Any) -> list[Prediction]:
-    """`judge` for each pair. Programs run side by side."""
+    """`judge` for each pair. Programs run in parallel."""
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         return list(pool.map(partial(judge, args=args), predictions, examples))
 
@@ -222,7 +222,7 @@ def run_program(source: str, seconds: float) -> str | None:
     """
     seconds = min(seconds, 1e9)  # The system's limits take no more.
     command = [sys.executable, "-I", "-c", _RUNNER, str(math.ceil(seconds) + 1)]
-    environment = {}  # so that it sees no one's keys
+    environment = {}  # so that the program can't read API keys from it
     if "LD_LIBRARY_PATH" in os.environ:
         environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
 

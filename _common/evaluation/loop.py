@@ -33,7 +33,7 @@ def predict_all(model: Any, examples: Sequence[Example], sample: Sample, args: S
 def evaluate(
     model: Any, split: Split, losses: Callable[[Batch], Mapping[str, Tensor]], sample: Sample | None, args: SamplingArgs
 ) -> tuple[Scores, list[Prediction]]:
-    """The token means of the sums that `losses` gives on the references, and the metrics of what `sample` answers."""
+    """The mean per token of each of `losses` on the references, and the metrics of the answers from `sample`."""
     sums = Sums()
     predictions = []
     for examples in split.shares(args.eval_batch_size):

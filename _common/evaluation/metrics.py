@@ -39,7 +39,7 @@ def words(text: str) -> list[str]:
 
 
 def _any_script_words(text: str) -> list[str]:
-    """Letters, their marks and numbers make words, and all else parts them."""
+    """A word is a run of letters, combining marks and digits, in any script."""
     text = unicodedata.normalize("NFC", text.lower())
     return words("".join(character if unicodedata.category(character)[0] in "LMN" else " " for character in text))
 
@@ -100,7 +100,7 @@ def score_text(prediction: str, references: Sequence[str], task: str = "", paper
 
 class Prediction(NamedTuple):
     place: int
-    shown: Row  # with the scores, its line in the predictions file
+    shown: Row  # its line in the predictions file, apart from the metrics
     scores: Scores
 
 
@@ -119,7 +119,7 @@ def without_reasoning(text: str) -> str:
 
 
 def predict(example: Example, answer: Sequence[int], model: Tokens, seed: int) -> Prediction:
-    """Decode an answer, and score it if the example has references."""
+    """Decode an answer, and compute its metrics if the example has references."""
     hit_limit = len(answer) >= model.sampling_limit(example) and answer[-1] not in model.stop_ids
     text = model.decode(answer)
     if hit_limit and example.text.endswith(model.template.opened_reasoning) and END_THINK not in text:
@@ -151,7 +151,7 @@ def mean_scores(predictions: Sequence[Prediction]) -> Scores:
     values = defaultdict(list)
     are_programs = 2 * sum("not_run" in prediction.shown for prediction in predictions) > len(predictions)
     for _, shown, scores in predictions:
-        if are_programs:  # The few others would stand for all.
+        if are_programs:  # The accuracy of the few other answers would be taken for that of the whole split.
             scores = without(scores, "accuracy", "no_value")
         elif "not_run" in shown:
             scores = scores | {"accuracy": 0.0, "no_value": 1}

@@ -42,7 +42,7 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_p
 
 
 def find_file(name: str, file: str, commits: Row) -> Path | None:
-    """A Hub model's file is fetched into the cache. The first one that is found settles the commit."""
+    """A Hub model's file is fetched into the cache. The first file that is found pins the commit."""
     source, revision = at_commit(name, commits)
     found = cached_file(source, file, revision=revision, _raise_exceptions_for_missing_entries=False)
     if found and not Path(source).exists():
@@ -122,7 +122,7 @@ def _added_weights(net: Network) -> dict[str, torch.Tensor]:
 
 
 def save_network(net: Network, model: Tokens, folder: Path) -> None:
-    """`net` is a copy in float32, which may be changed. What a mode keeps apart from the model stays in that type."""
+    """`net` is a copy in float32, which may be changed. Tuning weights that can't be merged are saved in float32."""
     commits = model.args.commits
     tuning = tuning_of(model.name, model.args, model.trained)
     whole = folder
@@ -234,14 +234,14 @@ def follow_umask(folder: Path) -> None:
             shutil.copymode(folder / "tokenizer_config.json", path)
 
 
-# --- Fingerprints, by which a run knows its models again ---
+# --- Fingerprints, by which a resumed run checks that its models haven't changed ---
 
 _PIECES = 256
 _PIECE_BYTES = 4096
 
 
 def fingerprint(name: str, commits: Row) -> str:
-    """It doesn't depend on where the files are. The same weights are another model under another config."""
+    """A hash of a model's weights and config, which doesn't depend on where the files are."""
     digest = hashlib.sha256()
     with blame(f"can't read the weights of {name}", OSError, ValueError, KeyError):
         for adapter, weights in adapters_in(name, commits):

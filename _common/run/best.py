@@ -1,4 +1,4 @@
-"""best/: the model with the best dev score among the steps that count."""
+"""best/: the model with the best dev metric so far."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ def is_a_loss(name: str) -> bool:
 
 
 class Best:
-    """A resumed run goes back to a checkpoint, so the best as of the last one is kept until there is another."""
+    """A resumed run goes back to its last checkpoint, so that checkpoint's best model is kept until the next one."""
 
     def __init__(self, out: Path, log: Log) -> None:
         self._folder = out / "best"
@@ -64,7 +64,7 @@ class Best:
         self._is_checkpointed = self._folder.exists()
 
     def rewind(self, done: int) -> None:
-        """On rank 0: go back to the best of the first `done` steps, as far as it is still to be had."""
+        """On rank 0: go back to the best of the first `done` steps, if that model is still there."""
         if self._folder.exists():
             step = _step_if_whole(self._folder)
             if step is None:

@@ -83,7 +83,7 @@ class Config:
         self._defaults = _as_json({name: getattr(type(args), name, None) for name in self.flags})
         self._binding = [name for name, about in declared_flags(type(args)).items() if not about["free"]]
         self._old_flags = migrate.as_meant_before(script, args, self.flags)
-        self._stored: Row = {}  # stays empty while there is no work to spoil
+        self._stored: Row = {}  # stays empty until the run has made progress that a change could spoil
         self._date = ""
 
     def default_folder(self) -> Path:
@@ -159,7 +159,7 @@ class Config:
         return {"--train": data.train.digest, "--dev": dev, "--test": " ".join(tests)}
 
     def fingerprints(self, out: Path, models: Sequence[Source]) -> dict[str, str]:
-        """By the models' names. A checkpoint holds only what is trained, so the rest must be as it was."""
+        """Each model's hash, by name. A checkpoint holds only the trained weights, so the others must not change."""
         known = dict(self._stored.get("weights", {}))
         for model in models:
             now = model.fingerprint()

@@ -71,7 +71,7 @@ class Log:
             tracker.add_scores(named, step)
 
     def add_samples(self, step: int, total_steps: int, prompts: Iterable[str], answers: Iterable[str]) -> None:
-        """Keep a few, if they are the first in their twentieth of the run."""
+        """Record a few sampled answers, about twenty times in a run."""
         every = max(5, total_steps // 20)
         is_due = (step - 1) // every > (self._last_sampled - 1) // every
         samples = list(islice(zip(prompts, answers, strict=False), _SAMPLES_AT_A_TIME))
@@ -258,7 +258,7 @@ def show_answer(prompt: str, answer: str) -> None:
 
 
 def show_answers(predictions: Sequence[Prediction]) -> None:
-    """Those to the first three rows. A row has one for each seed, and a ranked document has none."""
+    """Print one answer to each of the first three rows. A ranked document has no answer."""
     firsts: dict[int, Row] = {}
     for place, shown, _ in predictions:
         if "prediction" in shown and len(firsts) < 3:
@@ -268,7 +268,7 @@ def show_answers(predictions: Sequence[Prediction]) -> None:
 
 
 def show_comparison(baselines: dict[str, Scores], result: Scores) -> None:
-    """A table of dev scores, with a column for each model."""
+    """A table of dev metrics, with a column for each model."""
     models = {"untrained": {}, "trained": result} | baselines
     names = [name for name in result if "/" not in name and name != "count"]
     columns = [["dev", *names]]
@@ -288,8 +288,8 @@ def show_ending(results: dict[str, Scores], path: Path, model: Path | None) -> N
         undefined += [f"{name} on {split}" for name, value in scores.items() if not math.isfinite(value)]
     verdict = f"Ended with no finite value for {', '.join(undefined)}." if undefined else "Done."
     if model is None:
-        say(f"{verdict} Nothing was trained and no model was saved. The scores are in {path}.")
+        say(f"{verdict} Nothing was trained and no model was saved. The metrics are in {path}.")
     elif results:
-        say(f"{verdict} The model is in {model}, the scores in {path}.")
+        say(f"{verdict} The model is in {model}, the metrics in {path}.")
     else:
         say(f"{verdict} The model is in {model}. Nothing was evaluated.")

@@ -34,7 +34,7 @@ def prompt_length(args: TuneArgs) -> int:
 
 
 def check_flags(given: TuneArgs, tuning: TuneArgs) -> None:
-    """Speak up about a flag that would have no effect. `tuning` has other flags if the model was tuned before."""
+    """Warn about a flag that would have no effect. `tuning` has other flags if the model was tuned before."""
     mode = tuning.tune
     if given.tune not in ("full", mode):
         raise Mistake(f"it was tuned with --tune {mode}. Go on in that mode, or with --tune full")
@@ -52,7 +52,7 @@ def check_flags(given: TuneArgs, tuning: TuneArgs) -> None:
 
 
 def tune(net: Network, args: TuneArgs, tokenizer: Any) -> list[str]:
-    """Add a mode's weights, and return what it passes over, in words.
+    """Add a mode's weights, and return a description of any layers that it skips.
 
     They act through hooks, so the model's own modules and their names stay as they were.
     """
@@ -248,7 +248,7 @@ def add_prefixes(net: Network, projections: Projections, args: TuneArgs) -> None
 
 
 def _attend_with_prefix(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:
-    """Attention with learned keys and values in front. They are never cached, so checkpointing can't lose them."""
+    """Attention with learned keys and values in front. They stay out of the KV cache, which checkpointing drops."""
     _, heads, positions, _ = k.shape
     bias = q.new_zeros(1, 1, 1, positions)
     for term in (mask, options.get("position_bias")):

@@ -90,7 +90,7 @@ class Projections:
         return [block for block in layers(self._hf) if block in reachable]
 
     def gaps(self) -> list[str]:
-        """What `find` has passed over, in words."""
+        """The layers that `find` has skipped, described for a warning."""
         return [f"skips {' '.join(places)} in {where}" for where, places in self._skipped.items()]
 
     def _linears(self, place: str) -> Iterator[Projection]:

@@ -1,4 +1,4 @@
-"""Whether the runs' scores can be compared: they must mean the same, and be evaluated in the same way.
+"""Whether the runs' metrics can be compared: they must mean the same, and be evaluated in the same way.
 
 A run is described by facts, such as {"--loss": "jsd"}, and `differing` finds those that vary.
 """
@@ -54,7 +54,7 @@ def meaning(run: Run, split: str, metric: str) -> Row:
     if metric in ("accuracy", "no_value") and split in run.results:
         default = "text" if "rougeL" in run.results[split] else "number"  # Rows with a value get no ROUGE.
         rule = run.flags.get("answer") or default
-        facts["--answer"] = "number" if rule == "python" else rule  # A program's result is judged as a number.
+        facts["--answer"] = "number" if rule == "python" else rule  # A program's result is compared as a number.
     return facts
 
 
@@ -67,7 +67,7 @@ def differing(described: Iterable[Row]) -> list[str]:
 
 
 def obstacles(runs: Sequence[Run], split: str, metric: str, same_references: bool) -> list[str]:
-    """The differences between the runs that could change this score, apart from the model that it is meant to judge."""
+    """The differences between the runs that could change this metric, apart from the models being evaluated."""
     generated = not metric.startswith(("loss", "divergence", "overlap@"))
     # Equal hashes show that the prompts were truncated alike, except in format 1, which hashed their text.
     same_prompts = len({_data(run, split) for run in runs}) == 1 and runs[0].format != "1"

@@ -1,4 +1,4 @@
-"""The figure: training loss, dev score and exposure bias. It is drawn at the size that it will have on the page."""
+"""The figure: training loss, dev metric and exposure bias. It is drawn at the size that it will have on the page."""
 
 import argparse
 import math
@@ -46,11 +46,11 @@ class _Panel:
     split: str  # empty for the training steps
     metric: str
     curves: dict[str, list[Curve]] = field(default_factory=dict)  # for each method, a curve for each seed
-    teachers: dict[str, list[float]] = field(default_factory=dict)  # the teacher's score, as each method measured it
+    teachers: dict[str, list[float]] = field(default_factory=dict)  # the teacher's value, as each method measured it
 
 
 def _curves_of(run: Run, args: argparse.Namespace) -> Iterator[tuple[str, str, Curve, Curve]]:
-    """Each curve's split, metric and points, and the teacher's score as a curve of one point or none."""
+    """Each curve's split, metric and points, and the teacher's value as a curve of one point or none."""
     lines = defaultdict(list)
     for line in read_lines(run.folder / "metrics.jsonl"):
         if is_finite(line.get("step")):
@@ -98,7 +98,7 @@ def _make_panels(methods: Methods, args: argparse.Namespace) -> list[_Panel]:
         if metric != "loss" and ("", metric) not in panels:
             raise Mistake(f"--curves {metric}: no run's metrics.jsonl has it for a training step")
     if not panels:
-        raise Mistake("--plot: these runs have no training steps, dev scores or exposure bias to draw")
+        raise Mistake("--plot: these runs have no training steps, dev metrics or exposure bias to draw")
     return sorted(panels.values(), key=lambda panel: (panel.split != "", panel.metric == "exaccerr"))
 
 
@@ -133,7 +133,7 @@ def _draw_method(axes: Any, curves: Sequence[Curve], number: int) -> Any:
 
 
 def _draw_teachers(axes: Any, panel: _Panel, methods: Methods, evaluated_alike: bool) -> None:
-    """A level line for each teacher. Scores that were evaluated differently are not averaged into one."""
+    """A level line for each teacher. Teachers that were evaluated differently are not averaged into one."""
     paths = [Path(os.path.abspath(methods[name][0].flags.get("teacher") or "")) for name in panel.teachers]
     labels = short_names(paths) if evaluated_alike else [f"for {name}" for name in panel.teachers]
     scores: dict[str, list[float]] = defaultdict(list)

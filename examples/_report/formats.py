@@ -23,7 +23,7 @@ _LATEX_ESCAPES = {
 
 
 class _Bold(str):
-    """The phrase that holds a column's best score."""
+    """The phrase that holds a column's best value."""
 
 
 def _notes(*notes: str | bool) -> Entry:
@@ -56,7 +56,7 @@ def _difference(cell: Cell | None, digits: int) -> Entry:
 
 
 def _blocks(table: list[Column], methods: Methods, args: argparse.Namespace) -> list[Block]:
-    """The names, each score with its differences, and the counts of seeds."""
+    """The names, each metric with its differences, and the counts of seeds."""
     blocks = [[[["Method"], *([name] for name in methods)]]]
     sampling = dict.fromkeys(methods, 1)
     for column in table:

@@ -24,14 +24,14 @@ _NEVER_RANKED = ("count", "queries", "length", "hit_limit", "no_value", "trained
 
 @dataclass
 class Cell:
-    runs: list[Run]  # those that have the score
+    runs: list[Run]  # those that have the metric
     mean: float
     deviation: float
     seeds: int  # pairs of a training seed and a sampling seed
     training_seeds: int
     rows: int  # of the test set, and 0 if unknown
     trained_on: bool  # The test file was also a training file.
-    by_row: RowScores  # each row's mean over the seeds; empty for a score of a whole set
+    by_row: RowScores  # each row's mean over the seeds; empty for a metric of a whole set
     best: bool = False
     # Against the baseline:
     difference: float | None = None
@@ -55,7 +55,7 @@ class Column:
         return " ".join(filter(None, [self.split, group, self.metric]))
 
     def stored(self, run: Run) -> float | None:
-        """The score according to results.json."""
+        """The value according to results.json."""
         scores = run.results.get(self.split, {})
         start = f"{self.metric}/{self.by}/"
         if not self.by or self.group:
@@ -72,7 +72,7 @@ def _choose_columns(runs: Sequence[Run], args: argparse.Namespace) -> list[Colum
         if split == "dev" and split not in scored and "test/dev" in scored:
             split = "test/dev"  # It can mean nothing else.
         if split not in scored:
-            raise Mistake(f"--splits {split}: the runs were scored on {', '.join(scored)}")
+            raise Mistake(f"--splits {split}: the runs were evaluated on {', '.join(scored)}")
         names = dict.fromkeys(name for run in runs for name in run.results.get(split, ()))
         for metric in args.metric or [runs[0].main_metric(names)]:
             if metric not in names:
@@ -84,14 +84,14 @@ def _choose_columns(runs: Sequence[Run], args: argparse.Namespace) -> list[Colum
                 columns += [Column(split, metric, args.by, group) for group in [*groups, ""]]
             columns.append(Column(split, metric))
     if not columns:
-        raise Mistake("there is no score to show; see --metric and --splits")
+        raise Mistake("there is no metric to show; see --metric and --splits")
     if args.by and not any(column.by for column in columns):
-        raise Mistake(f"--by {args.by}: no score is grouped so, which needs that field in the rows")
+        raise Mistake(f"--by {args.by}: no metric is grouped that way; the evaluated rows need that field")
     return columns
 
 
 def _query_scores(lines: Sequence[Row], metric: str) -> RowScores:
-    """Each query's score, by rank_ft.py's own function. That is imported late, because it needs torch."""
+    """Each query's metric, by rank_ft.py's own function. That is imported late, because it needs torch."""
     package = __name__.rpartition("examples._report")[0]  # "plainkd." when installed
     if not package:
         sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
@@ -110,7 +110,7 @@ def _query_scores(lines: Sequence[Row], metric: str) -> RowScores:
 
 
 def _row_scores(lines: Sequence[Row], column: Column) -> RowScores:
-    """The scores whose mean is the column's, from one seed's predictions. A row is known by place and references."""
+    """The values whose mean is the column's, from one seed's predictions. A row is known by place and references."""
     sizes = Counter(line[column.by] for line in lines if column.by in line)
     scores = {}
     for place, line in enumerate(lines):
@@ -124,7 +124,7 @@ def _row_scores(lines: Sequence[Row], column: Column) -> RowScores:
 
 
 def _draws(run: Run, column: Column, by_query: bool) -> list[RowScores]:
-    """For each sampling seed, the score of each row or query. There are none for a score of a whole set, like BLEU."""
+    """For each sampling seed, the metric of each row or query. A metric of a whole set, like BLEU, has none."""
     path = run.folder / "predictions" / f"{column.split.removeprefix('test/')}.jsonl"
     if column.split not in run.predictions:  # Several columns read one file.
         run.predictions[column.split] = read_lines(path)
@@ -144,7 +144,7 @@ def _draws(run: Run, column: Column, by_query: bool) -> list[RowScores]:
     except (LookupError, TypeError, ValueError):
         agrees = False
     if not agrees:
-        raise Mistake(f"{path} doesn't give the {column.metric} of results.json; it may have been cut short or edited")
+        raise Mistake(f"{path} doesn't give the {column.metric} of results.json; it may have been truncated or edited")
     return draws if run.flags["eval_temperature"] else draws[:1]  # Greedy answers are the same for every seed.
 
 
@@ -170,7 +170,7 @@ def _obstacles(cells: Sequence[Cell], column: Column) -> str:
 
 def _mark_best(rivals: Sequence[Cell], column: Column) -> None:
     if reasons := _obstacles(rivals, column):
-        if not column.by:  # Once is enough for a score and all its groups.
+        if not column.by:  # Once is enough for a metric and all its groups.
             warn(f"{column.title()}: none is marked as the best, since the runs differ in {reasons}")
         return
     choose = min if re.search("loss|divergence|exaccerr", column.metric) else max
@@ -207,5 +207,5 @@ def make_table(methods: Methods, args: argparse.Namespace) -> list[Column]:
             for name in cells.keys() - {args.baseline}:
                 _compare(cells[name], cells[args.baseline], column)
         elif args.baseline:
-            warn(f"{column.title()}: {args.baseline} has no such score, so there is no difference from it")
+            warn(f"{column.title()}: {args.baseline} has no such metric, so there is no difference from it")
     return columns
