@@ -168,11 +168,13 @@ class DataArgs:
         self.commits: Row = {}  # of the models on the Hub, by name. `Run` records them, and resumes on them.
         _check_format_string("--template", self.template, ("auto", "alpaca", "chat", "cot"))
         _check_format_string("--target", self.target, ("auto",))
-        _check_pairs("--columns", self.columns, "NEW=OLD")
-        _check_pairs("--chat-variables", self.chat_variables, "NAME=VALUE")
-        for option, limit in (("--train-limit", self.train_limit), ("--eval-limit", self.eval_limit)):
+        for name, form in (("columns", "NEW=OLD"), ("chat_variables", "NAME=VALUE")):
+            pairs = getattr(self, name)
+            if not all(re.fullmatch(r"[^=]+=.+", pair) for pair in pairs):
+                raise Mistake(f"{option(name)} {' '.join(pairs)}: write each as {form}")
+        for name, limit in (("--train-limit", self.train_limit), ("--eval-limit", self.eval_limit)):
             if limit and limit > 1 and limit != int(limit):
-                raise Mistake(f"{option} is {limit}, but must be a whole number of rows, or a fraction under 1")
+                raise Mistake(f"{name} is {limit}, but must be a whole number of rows, or a fraction under 1")
         if self.template_date:
             with blame("--template-date takes a day as YYYY-MM-DD", ValueError):
                 self.template_date = date.fromisoformat(self.template_date).isoformat()
@@ -184,12 +186,6 @@ def _check_format_string(option: str, text: str, words: tuple[str, ...]) -> None
     with blame(f"{option} {text!r}", ValueError):
         if not template_fields(text):
             raise Mistake(f"give {', '.join(words)}, or a format string with a field, like '{{question}}'")
-
-
-def _check_pairs(option: str, pairs: tuple[str, ...], form: str) -> None:
-    for pair in pairs:
-        if not re.fullmatch(r"[^=]+=.+", pair):
-            raise Mistake(f"{option} {' '.join(pairs)}: write each as {form}")
 
 
 @dataclass(kw_only=True)

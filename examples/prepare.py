@@ -169,20 +169,16 @@ def _answer_mark(marks: str, choices: list[str], answer: object, keys: Sequence[
 
 
 def _lettered(question: str, choices: list[str], answer: object, keys: Sequence[object]) -> Row:
-    text = question
-    for letter, choice in zip(string.ascii_uppercase, choices, strict=False):
-        text += f"\n{letter}. {choice}"
+    options = [f"{letter}. {choice}" for letter, choice in zip(string.ascii_uppercase, choices, strict=False)]
     return {
         "instruction": "Answer with the letter of the best option.",
-        "input": text,
+        "input": "\n".join([question, *options]),
         "output": _answer_mark(string.ascii_uppercase, choices, answer, keys),
     }
 
 
 def _numbered(question: str, passage: str, choices: list[str], answer: object, keys: Sequence[object]) -> Row:
-    listed = ""
-    for numeral, choice in zip(_NUMERALS, choices, strict=False):
-        listed += f"{numeral}、{choice}；"
+    listed = "".join(f"{numeral}、{choice}；" for numeral, choice in zip(_NUMERALS, choices, strict=False))
     return {
         "source": f"{question}选项：{listed}文章：{passage}",
         "target": _answer_mark(_NUMERALS, choices, answer, keys),
@@ -254,10 +250,7 @@ def adgen(record: Any) -> Iterator[Row]:
     features = [_feature(pair) for pair in pairs]
     tags = get_texts(record, "tags", optional=True)
     title = get(record, "title")
-    source = ""
-    for group in (title, "，".join(tags), "，".join(features)):
-        if group:
-            source += f"{group}；"
+    source = "".join(f"{group}；" for group in (title, "，".join(tags), "，".join(features)) if group)
     yield {"source": source, "target": get(record, "desc")}
 
 

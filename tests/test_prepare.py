@@ -216,7 +216,7 @@ def test_super_ni_counts_instances_that_cannot_fit(tasks, capsys):
 
 def test_super_ni_counts_with_the_tokenizer(tasks):
     transformers = pytest.importorskip("transformers")
-    transformers.ByT5Tokenizer().save_pretrained("bytes")  # a token per byte, and the end token
+    transformers.ByT5Tokenizer().save_pretrained("bytes")  # a token per byte, and the EOS token
     source = "Definition: Name the opposite.\n\n" + ENDING
     assert _super_ni(f"--tokenizer bytes --max-source-length {len(source) + 1}")[0]["source"] == source
     assert _super_ni(f"--tokenizer bytes --max-source-length {len(source)}")[0]["source"] != source

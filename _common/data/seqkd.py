@@ -122,7 +122,7 @@ def _publish(progress: Path, path: Path) -> None:
 
 
 def _check(path: Path, rows: int) -> None:
-    """The file must have a line for each row, and the hash that was stored with it, if there is one."""
+    """The file must have the hash that was stored with it, or if none was, a line for each row."""
     record = path.with_suffix(".json")
     with open(path, "rb") as file:
         is_whole = sum(line.endswith(b"\n") for line in file) == rows

@@ -107,14 +107,8 @@ def holds_only_baselines(out: Path) -> bool:
 
 
 def with_nulls(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
-    if isinstance(value, dict):
-        return {key: with_nulls(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(with_nulls, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
+    """The value with None in place of NaN and infinity, which JSON doesn't have."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
 def _is_baseline(record: Row) -> bool:
