@@ -312,7 +312,9 @@ class SamplingArgs(Args):
     top_p: float = flag(1.0, "nucleus sampling: the probability mass to sample from", low=1e-6, high=1)
     repetition_penalty: float = flag(1.0, "a value over 1 makes repeated tokens less likely", low=1e-6)
     eval_temperature: float = flag(
-        None, "temperature in evaluation (default: 0; or --temperature, given that, --top-k, --top-p or --eval-seeds)"
+        None,
+        "sampling temperature in evaluation "
+        "(default: greedy. If you give --temperature, --top-k, --top-p or --eval-seeds, it equals --temperature)",
     )
     eval_seeds: tuple[int, ...] = flag((), "evaluate by sampling, and average the metrics over these seeds")
     best_metric: Metric | None = flag(

@@ -697,6 +697,12 @@ def test_teachers_have_short_names_and_unlike_scores_are_not_averaged(made, draw
     assert [line.get_ydata()[0] for line in axes.lines[2:]] == [30, 50]
 
 
+def test_teachers_at_the_same_level_share_a_label(made, drawn):
+    lines = [{"split": "dev/teacher", "step": 0, "rougeL": 30}, {"split": "dev", "step": 1, "rougeL": 5}]
+    (axes,) = drawn(made("a", [[1]], lines_of=lines), made("b", [[1]], lines_of=lines, temperature=0)).axes
+    assert [text.get_text() for text in axes.texts] == ["teacher for a, b"]
+
+
 @pytest.mark.parametrize(
     ("names", "labels"),
     [

@@ -135,14 +135,16 @@ def _draw_method(axes: Any, curves: Sequence[Curve], number: int) -> Any:
 def _draw_teachers(axes: Any, panel: _Panel, methods: Methods, evaluated_alike: bool) -> None:
     """A level line for each teacher. Teachers that were evaluated differently are not averaged into one."""
     paths = [Path(os.path.abspath(methods[name][0].flags.get("teacher") or "")) for name in panel.teachers]
-    labels = short_names(paths) if evaluated_alike else [f"for {name}" for name in panel.teachers]
+    labels = short_names(paths) if evaluated_alike else list(panel.teachers)
     scores: dict[str, list[float]] = defaultdict(list)
     for label, found in zip(labels, panel.teachers.values(), strict=True):
         scores[label] += found
-    for label, found in scores.items():
-        axes.axhline(fmean(found), color="0.45", linewidth=0.7)
-        label = f"teacher {visible(label)}" if len(scores) > 1 or not evaluated_alike else "teacher"
-        text = axes.annotate(label, (0, fmean(found)), xycoords=axes.get_yaxis_transform(), color="0.3")
+    for level in dict.fromkeys(map(fmean, scores.values())):  # One line for equal values, or labels would overlap.
+        axes.axhline(level, color="0.45", linewidth=0.7)
+        names = visible(", ".join(name for name, found in scores.items() if fmean(found) == level))
+        label = f"teacher {names}" if len(scores) > 1 else "teacher"
+        label = label if evaluated_alike else f"teacher for {names}"
+        text = axes.annotate(label, (0, level), xycoords=axes.get_yaxis_transform(), color="0.3")
         text.set(anncoords="offset points", position=(3, 2), in_layout=False)
         axes.margins(y=0.12)  # room for the label
 
