@@ -33,7 +33,9 @@ def answered_by(
 ) -> Split:
     """The training prompts with the teacher's answers. These go through text, so the tokenizers may differ."""
     path = folder / "seqkd.jsonl"
-    plain = _without_row_flags(args)
+    # The rows written here are in standard form, so the flags that shaped them must not apply a second time.
+    plain = args.changed(target="auto", labels=(), columns=(), train_limit=None, max_new_tokens=UNLIMITED)
+    plain.template = "chat" if args.template == "chat" else "auto"
     if on_rank_zero(path.exists):
         on_rank_zero(partial(_check, path, len(train)))
     else:
@@ -41,13 +43,6 @@ def answered_by(
         _write_answers(teacher, train, write, path, plain)
     answered = load_split("train", [str(path)], _LastReply(Encoder(student, plain)), plain, scratch)
     return replace(answered, limit=train.limit)
-
-
-def _without_row_flags(args: Args) -> Args:
-    """The rows written here are in standard form, so the flags that shaped them must not apply a second time."""
-    plain = args.changed(target="auto", labels=(), columns=(), train_limit=None, max_new_tokens=UNLIMITED)
-    plain.template = "chat" if args.template == "chat" else "auto"
-    return plain
 
 
 @dataclass
@@ -59,7 +54,7 @@ class _LastReply:
 
     def __call__(self, row: Row, training: bool, notes: Counter[str]) -> list[Example]:
         examples = self.encode(row, training, notes)
-        for note in [note for note in notes if note.startswith(UNREAD)]:  # The fields were judged with their own rows.
+        for note in [note for note in notes if note.startswith(UNREAD)]:  # The original rows were checked for these.
             del notes[note]
         return [replace(example, learned=[]) for example in examples if example.answer]
 
@@ -116,7 +111,7 @@ def _count_whole_lines(path: Path) -> int:
     with open(path, "a+b") as file:
         file.seek(0)
         lengths = [len(line) for line in file if line.endswith(b"\n")]
-        file.truncate(sum(lengths))  # A kill may have cut the last line short.
+        file.truncate(sum(lengths))  # A kill may have truncated the last line.
     return len(lengths)
 
 
@@ -127,7 +122,7 @@ def _publish(progress: Path, path: Path) -> None:
 
 
 def _check(path: Path, rows: int) -> None:
-    """The file must have a line for each row, and the hash that was stored with it, if there is one."""
+    """The file must have the hash that was stored with it, or if none was, a line for each row."""
     record = path.with_suffix(".json")
     with open(path, "rb") as file:
         is_whole = sum(line.endswith(b"\n") for line in file) == rows

@@ -1,4 +1,4 @@
-"""best/: the model with the best dev score among the steps that count."""
+"""best/: the model with the best dev metric so far."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from ..distributed import on_rank_zero, warn
 from ..evaluation.metrics import Prediction
 from ..types import Scores
 from .folder import UNREADABLE, checksums, matches, remove, replacing, set_aside
-from .log import Log, with_nulls
+from .log import Log, stored_scores, with_nulls
 
 
 def is_a_loss(name: str) -> bool:
@@ -18,7 +18,7 @@ def is_a_loss(name: str) -> bool:
 
 
 class Best:
-    """A resumed run goes back to a checkpoint, so the best as of the last one is kept until there is another."""
+    """A resumed run goes back to its last checkpoint, so that checkpoint's best model is kept until the next one."""
 
     def __init__(self, out: Path, log: Log) -> None:
         self._folder = out / "best"
@@ -30,8 +30,7 @@ class Best:
     def scores(self) -> Scores:
         if not self._folder.exists():
             return {}
-        stored = read_stored(self._folder / "scores.json")["scores"]
-        return {name: float("nan") if value is None else value for name, value in stored.items()}
+        return stored_scores(read_stored(self._folder / "scores.json")["scores"])
 
     def is_beaten_by(self, scores: Scores, name: str) -> bool:
         best = on_rank_zero(self.scores)
@@ -65,7 +64,7 @@ class Best:
         self._is_checkpointed = self._folder.exists()
 
     def rewind(self, done: int) -> None:
-        """On rank 0: go back to the best of the first `done` steps, as far as it is still to be had."""
+        """On rank 0: go back to the best of the first `done` steps, if that model is still there."""
         if self._folder.exists():
             step = _step_if_whole(self._folder)
             if step is None:

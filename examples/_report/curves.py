@@ -1,4 +1,4 @@
-"""The figure: training loss, dev score and exposure bias. It is drawn at the size that it will have on the page."""
+"""The figure: training loss, dev metric and exposure bias. It is drawn at the size that it will have on the page."""
 
 import argparse
 import math
@@ -46,11 +46,11 @@ class _Panel:
     split: str  # empty for the training steps
     metric: str
     curves: dict[str, list[Curve]] = field(default_factory=dict)  # for each method, a curve for each seed
-    teachers: dict[str, list[float]] = field(default_factory=dict)  # the teacher's score, as each method measured it
+    teachers: dict[str, list[float]] = field(default_factory=dict)  # the teacher's value, as each method measured it
 
 
 def _curves_of(run: Run, args: argparse.Namespace) -> Iterator[tuple[str, str, Curve, Curve]]:
-    """Each curve's split, metric and points, and the teacher's score as a curve of one point or none."""
+    """Each curve's split, metric and points, and the teacher's value as a curve of one point or none."""
     lines = defaultdict(list)
     for line in read_lines(run.folder / "metrics.jsonl"):
         if is_finite(line.get("step")):
@@ -69,6 +69,21 @@ def _curves_of(run: Run, args: argparse.Namespace) -> Iterator[tuple[str, str, C
         yield split, "exaccerr", {int(name.removeprefix("exaccerr/")): scores[name] for name in names}, {}
 
 
+def _with_short_names(methods: Methods) -> Methods:
+    """Leave out a default folder's hash where the rest is unique, and the words that all long names share."""
+    bare = [re.sub(r"-[0-9a-f]{8}$", "", name) for name in methods]
+    names = [
+        short if bare.count(short) == 1 and short not in methods else name
+        for name, short in zip(methods, bare, strict=True)
+    ]
+    if len(names) > 1 and max(map(len, names)) > 20:  # A sweep's folders often differ in only one word.
+        start = re.sub(r"[^-_/]*$", "", os.path.commonprefix([name[:-1] for name in names]))
+        names = [name.removeprefix(start) for name in names]
+        end = re.sub(r"^[^-/]*", "", os.path.commonprefix([name[:0:-1] for name in names])[::-1])
+        names = [name.removesuffix(end) for name in names]
+    return dict(zip(names, methods.values(), strict=True))
+
+
 def _make_panels(methods: Methods, args: argparse.Namespace) -> list[_Panel]:
     panels: dict[tuple[str, str], _Panel] = {}
     for name, runs in methods.items():
@@ -83,7 +98,7 @@ def _make_panels(methods: Methods, args: argparse.Namespace) -> list[_Panel]:
         if metric != "loss" and ("", metric) not in panels:
             raise Mistake(f"--curves {metric}: no run's metrics.jsonl has it for a training step")
     if not panels:
-        raise Mistake("--plot: these runs have no training steps, dev scores or exposure bias to draw")
+        raise Mistake("--plot: these runs have no training steps, dev metrics or exposure bias to draw")
     return sorted(panels.values(), key=lambda panel: (panel.split != "", panel.metric == "exaccerr"))
 
 
@@ -118,16 +133,18 @@ def _draw_method(axes: Any, curves: Sequence[Curve], number: int) -> Any:
 
 
 def _draw_teachers(axes: Any, panel: _Panel, methods: Methods, evaluated_alike: bool) -> None:
-    """A level line for each teacher. Scores that were evaluated differently are not averaged into one."""
+    """A level line for each teacher. Teachers that were evaluated differently are not averaged into one."""
     paths = [Path(os.path.abspath(methods[name][0].flags.get("teacher") or "")) for name in panel.teachers]
-    labels = short_names(paths) if evaluated_alike else [f"for {name}" for name in panel.teachers]
+    labels = short_names(paths) if evaluated_alike else list(panel.teachers)
     scores: dict[str, list[float]] = defaultdict(list)
     for label, found in zip(labels, panel.teachers.values(), strict=True):
         scores[label] += found
-    for label, found in scores.items():
-        axes.axhline(fmean(found), color="0.45", linewidth=0.7)
-        label = f"teacher {visible(label)}" if len(scores) > 1 or not evaluated_alike else "teacher"
-        text = axes.annotate(label, (0, fmean(found)), xycoords=axes.get_yaxis_transform(), color="0.3")
+    for level in dict.fromkeys(map(fmean, scores.values())):  # One line for equal values, or labels would overlap.
+        axes.axhline(level, color="0.45", linewidth=0.7)
+        names = visible(", ".join(name for name, found in scores.items() if fmean(found) == level))
+        label = f"teacher {names}" if len(scores) > 1 else "teacher"
+        label = label if evaluated_alike else f"teacher for {names}"
+        text = axes.annotate(label, (0, level), xycoords=axes.get_yaxis_transform(), color="0.3")
         text.set(anncoords="offset points", position=(3, 2), in_layout=False)
         axes.margins(y=0.12)  # room for the label
 
@@ -163,12 +180,8 @@ def _draw_panel(axes: Any, panel: _Panel, methods: Methods, window: int | None, 
 
 def _add_legend(figure: Any, lines: dict[str, Any], width: float) -> None:
     """Put the names under the panels, in as many columns as fit, and make the figure taller by their height."""
-    names = list(lines)
-    if len(names) > 1 and max(map(len, names)) > 20:  # Drop the words that all begin with, as a sweep's folders do.
-        shared = re.sub(r"[^-_/]*$", "", os.path.commonprefix([name[:-1] for name in names]))
-        names = [name.removeprefix(shared) for name in names]
     sample = 0.6  # a piece of the line, and the gaps around it
-    labels = [_wrapped(name, width - sample - 0.2) for name in names]
+    labels = [_wrapped(name, width - sample - 0.2) for name in lines]
     longest = max(map(len, labels)) * _LETTER_WIDTH + sample
     rows = math.ceil(len(labels) / max(1, width // longest))
     shape = {"ncols": math.ceil(len(labels) / rows), "handlelength": 3, "columnspacing": 1.2, "frameon": False}
@@ -180,6 +193,7 @@ def _add_legend(figure: Any, lines: dict[str, Any], width: float) -> None:
 
 
 def save_figure(methods: Methods, args: argparse.Namespace) -> None:
+    methods = _with_short_names(methods)
     panels = _make_panels(methods, args)
     try:
         from matplotlib import rc_context
