@@ -80,9 +80,9 @@ from _common.flags import (
 )
 from _common.format_strings import as_text, fill_template, formatted_fields, template_fields
 from _common.model import load as loading
-from _common.model.chunked_logits import Function, Head, Source, Vocabulary, join_chunks, sum_chunks, sums_of_chunk
+from _common.model.chunked_logits import Function, Head, Source, Vocabulary, join_chunks, run_chunk, sum_chunks
 from _common.model.forward import Embed, Network, recomputed
-from _common.model.fusion import compile_for_training, compiled_sums
+from _common.model.fusion import compile_for_training, run_compiled
 from _common.model.memory import estimate_memory, tokens_that_fit
 from _common.model.probes import probe
 from _common.model.save import fingerprint, save_network
@@ -137,7 +137,7 @@ class Model(Tokens):
         self._token_budget = 0
         prepare_device()
         if args.cpu_offload and device().type == "cuda" and torch.get_num_threads() == 1:  # as torchrun leaves it
-            torch.set_num_threads(max(1, (os.cpu_count() or 1) // torch.cuda.device_count()))  # AdamW runs on these.
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // torch.cuda.device_count()))  # for AdamW
         with blame(name):
             loading.check(self, self.config)
             self.context, self._rescaled_after = loading.length_limits(self, self.config, prefix_length)
@@ -497,8 +497,8 @@ def chunked(function: Function, learner: Logits, *fixed: Logits | Tensor) -> dic
     `function` gets [n, V] for each Logits and n rows of each tensor, and returns named values per position, [n].
     The one named "loss" carries gradient: to the learner and to the tensors, but to no other model's logits.
     """
-    sums_of = compiled_sums if learner.model.args.compile else sums_of_chunk
-    return sum_chunks(function, *_chunk_arguments(learner, fixed), sums_of)
+    run = run_compiled if learner.model.args.compile else run_chunk
+    return sum_chunks(function, *_chunk_arguments(learner, fixed), run)
 
 
 def per_position(function: Function, learner: Logits, *fixed: Logits | Tensor) -> dict[str, Tensor]:
@@ -522,6 +522,8 @@ def launch(main: Callable[[T], None], kind: type[T]) -> None:
     datasets.disable_progress_bars()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():  # It is read once, as CUDA starts.
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # Our shapes vary, which fragments memory.
     try:
         if "RANK" in os.environ:
             join_ranks()

@@ -175,7 +175,7 @@ def main(args: Args) -> None:
         optimizers = [adamw([soft_prompt], args), adamw(student.weights.values(), args)]
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
         save = partial(_save, student, soft_prompt)
-        teacher_answers = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs it whole.
+        teacher_generates = args.generates_on_dev and args.parallel == "ddp"  # For that, it must be whole.
 
         def measure(split: common.Split, generate: bool = True) -> tuple[common.Scores, list[common.Prediction]]:
             scores, predictions = evaluate(student, teacher, split, args, generate)
@@ -185,7 +185,7 @@ def main(args: Args) -> None:
 
         if data.dev and run.needs_baselines:
             run.report_baseline("untrained", *measure(data.dev, args.generates_on_dev))
-            run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, teacher_answers))
+            run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, teacher_generates))
 
         for step in run.steps(len(data.train), weights, optimizers, scaler):
             examples = data.train.step_share(step, args)
@@ -204,11 +204,11 @@ def main(args: Args) -> None:
         if data.dev and run.best and not args.no_baselines:  # What has the prompt made of the teacher?
             best_prompt = load_file(run.best / "teacher_prompt.safetensors")["prompt"]
             with teacher.using_prefix(best_prompt):  # first in each row, as `with_soft_tokens` has it
-                run.report_beside_best("prompted", *evaluate(teacher, None, data.dev, args, teacher_answers))
+                run.report_beside_best("prompted", *evaluate(teacher, None, data.dev, args, teacher_generates))
         if data.tests and run.best:
             load(student, args, run.best)
         splits = data.tests
-        if data.dev and args.exposure_bias and not run.best and not splits:  # No step has measured it.
+        if data.dev and args.exposure_bias and not (splits or run.best):  # as with --steps 0 or --eval-every 0
             splits = {"dev": data.dev}
         for name, split in splits.items():
             run.report_test(name, *measure(split))
@@ -284,7 +284,9 @@ def exposure_bias(student: common.Model, teacher: common.Model, split: common.Sp
     curve = {}
     for length, (r, e) in enumerate(zip(along_student[: split.limit], along_teacher, strict=False), 1):
         if e > 0:
-            curve[f"exaccerr/{length}"] = curve["exaccerr_last"] = 100 * (r - e) / e
+            curve[f"exaccerr/{length}"] = 100 * (r - e) / e
+    if curve:
+        curve["exaccerr_last"] = list(curve.values())[-1]
     return curve
 
 

@@ -59,9 +59,7 @@ def device() -> torch.device:
 
 
 def prepare_device() -> None:
-    """Refuse a GPU that this torch can't use, and choose the allocator and the kernels that suit us."""
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # Our shapes vary, which fragments memory.
+    """Refuse a GPU that this torch can't use, and choose the kernels that suit us."""
     if torch.cuda.device_count() and (problem := _why_gpu_is_unusable()):
         raise Mistake(
             f"there is a GPU, but {problem} for this torch's CUDA {torch.version.cuda}. Install a torch built for an "
@@ -81,7 +79,7 @@ def _why_gpu_is_unusable() -> str | None:
     except RuntimeError as error:
         if "no kernel image" not in str(error):
             raise
-        return "it is too old"
+        return "its architecture is too old"
     return None
 
 

@@ -10,6 +10,7 @@ import resource
 import signal
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -128,6 +129,11 @@ def fill_disk_for_tokenizer():
 
 def exhaust_memory_in_step(step):
     _before_logging(step, lambda: torch.empty(2**60, dtype=torch.uint8))
+
+
+def compile_without_a_backend():
+    """Tracing and the compiler's autograd, without the minutes that C++ takes."""
+    torch.compile = partial(torch.compile, backend="aot_eager")
 
 
 def records(out):

@@ -6,11 +6,13 @@ import re
 import sys
 
 import pytest
+import torch
 import transformers as tf
 from helpers import ROOT, VOCABULARY, WORDS, argv, execute, run, word_tokenizer, write_rows
 
 import kd
 import sft
+from _common.model.memory import rows_per_wave
 
 
 def config_only(folder, width, depth, inner):
@@ -104,3 +106,10 @@ def test_the_default_pass_leaves_room_for_the_weights(tmp_path, capsys):
     flags = {"model": config_only(tmp_path / "model", 2048, 16, 8192), "train": rows, "gpu_memory": 32}
     _, printed = check(sft, tmp_path, capsys, **flags, max_prompt_length=128, max_new_tokens=512, batch_size=64)
     assert "should fit as it is" in printed
+
+
+@pytest.mark.parametrize(("free_gib", "rows"), [(36, 64), (33, 32), (12, 22), (0, 1)])
+def test_a_wave_has_as_many_rows_as_fit(free_gib, rows):
+    """Qwen3-1.7B keeps 2 × 28 × 1,024 numbers a token, so 64 rows of 4,352 tokens take 29.75 GiB in bf16."""
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 28, "num_key_value_heads": 8, "intermediate_size": 6144}
+    assert rows_per_wave(tf.Qwen3Config(**sizes), torch.bfloat16, 4352, 64, free_gib * 2**30) == rows

@@ -1,5 +1,6 @@
 """Fused operators, and --compile."""
 
+import pickle
 from collections import Counter
 from functools import partial
 
@@ -9,9 +10,11 @@ from helpers import dense_kl, dense_logits, examples_of, load, metrics, random_r
 from torch.testing import assert_close
 from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import common
+import kd
 import promptkd
 from _common.model import fusion
 
@@ -48,11 +51,13 @@ def test_only_a_plain_rms_norm_is_fused(kind, is_fused):
     assert_close(norm(x), expected)
 
 
-def test_states_beyond_fp16s_range_are_normalised_as_t5_does_it():
-    norm, x = T5LayerNorm(16).half(), 1e6 * torch.randn(3, 16, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize("kind", [LlamaRMSNorm, T5LayerNorm, Olmo2RMSNorm])
+@pytest.mark.parametrize(("weights", "states"), [(torch.float16, torch.float32), (torch.float32, torch.bfloat16)])
+def test_mixed_types_give_the_models_own_result_and_type(kind, weights, states):
+    norm, x = kind(16).to(weights), 1e6 * torch.randn(3, 16, generator=torch.Generator().manual_seed(0)).to(states)
     expected = norm(x)
     fusion.fuse_operators(norm)
-    assert_close(norm(x), expected)
+    assert_close(pickle.loads(pickle.dumps(norm))(x), expected)
 
 
 @pytest.fixture
@@ -77,7 +82,7 @@ def test_a_compiled_run_is_the_same_and_compiles_nothing_after_its_third_step(ti
     compiled = run(promptkd, tmp_path / "compiled", compile=True, **flags)
     assert graphs[1] and not any(graphs[number] for number in range(4, 12))
     assert graphs[12] == 1  # The last step's loss has no anchor.
-    assert fusion._compiles == {("prompt_losses", True): True, ("student_losses", True): True}
+    assert list(fusion._compiles.values()) == [True, True]
     for name in ("tokens", "loss", "prompt_loss", "grad_norm"):
         assert metrics(compiled, name) == pytest.approx(metrics(plain, name), rel=1e-3)
 
@@ -89,7 +94,7 @@ def test_a_compiled_loss_and_its_gradients_equal_the_dense_ones(tiny, backend):
     loss = common.chunked(promptkd.student_losses, model(batch), teacher(batch))["loss"]
     expected = dense_kl(dense_logits(exact, EXAMPLES), dense_logits(reference(tiny("llama")), EXAMPLES)).sum()
     (loss + expected).backward()
-    assert fusion._compiles == {("student_losses", True): True}
+    assert list(fusion._compiles.values()) == [True]
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     for name, weight in exact.named_parameters():
         assert_close(model.weights[f"hf.{name}"].grad, weight.grad.float(), atol=2e-4, rtol=1e-3)
@@ -107,3 +112,22 @@ def test_a_compiler_that_is_wrong_is_caught_and_named(tiny, backend, capsys):
     assert loss.item() == pytest.approx(expected.sum().item(), rel=1e-5)
     said = capsys.readouterr().out
     assert all(f"runs without {path} (its" in said for path in ("compiled decoding", "compiled layers", "compiling"))
+
+
+@pytest.mark.slow
+def test_a_student_with_lora_does_not_run_its_teachers_graph(tiny, rows, tmp_path, backend):
+    flags = {"teacher": tiny("llama"), "student": tiny("llama"), "train": rows, "tune": "lora", "lr": 0.03}
+    flags |= {"dev": write_rows(tmp_path / "dev.jsonl", random_rows(3, seed=1)), "best_metric": "loss"}
+    flags |= {"kd_ratio": 0.5, "steps": 2, "eval_every": 1, "dropout": 0}
+    expected = metrics(run(kd, tmp_path / "plain", **flags), "loss", "dev")
+    backend("eager")
+    assert metrics(run(kd, tmp_path / "compiled", compile=True, **flags), "loss", "dev") == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_a_student_that_starts_as_its_teacher_keeps_its_compiled_loss(tiny, backend):
+    backend("eager")
+    model, batch = load(tiny()), common.Batch(EXAMPLES)
+    model.args.compile = True
+    assert common.chunked(promptkd.student_losses, model(batch), model(batch))["loss"] == 0
+    assert list(fusion._compiles.values()) == [True]

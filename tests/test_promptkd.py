@@ -232,6 +232,7 @@ def test_the_prompted_teacher_is_evaluated_under_the_best_steps_prompt(tiny, row
 
     said = capsys.readouterr().out
     assert re.search(r"untrained +trained +teacher +prompted", said)
+    assert said.count("before: ") == 3
     before, after = (read_lines(out / f"predictions/{name}.jsonl")[0] for name in ("baselines/untrained", "dev"))
     assert f"before: {before['prediction']!r}\n  after:  {after['prediction']!r}" in said
 

@@ -30,6 +30,7 @@ from helpers import (
 )
 from processes import (
     assert_identical,
+    compile_without_a_backend,
     exhaust_memory_in_step,
     fill_disk_for_tokenizer,
     fill_disk_in_step,
@@ -155,9 +156,11 @@ def test_seqkd_on_two_ranks(job, tmp_path):
 
 
 @pytest.mark.slow
-def test_compile_changes_nothing_and_saves_plain_names(job, tmp_path):
-    finish("sft", tmp_path / "plain", **job("sft", dropout=0))
-    finish("sft", tmp_path / "compiled", compile=True, **job("sft", dropout=0))
+@pytest.mark.parametrize("way", [{}, {"parallel": "fsdp", "activation_checkpointing": True}], ids=["ddp", "fsdp"])
+def test_compile_changes_nothing_and_saves_plain_names(job, tmp_path, way):
+    flags = job("sft", dropout=0, dev=None, test=None, eval_every=0, steps=2)
+    finish("sft", tmp_path / "plain", **flags)
+    finish("sft", tmp_path / "compiled", 2, fault=(compile_without_a_backend,), compile=True, **flags | way)
     assert_equal_but_for_rounding(tmp_path / "compiled", tmp_path / "plain")
     assert weights(tmp_path / "compiled").keys() == weights(tmp_path / "plain").keys()
 

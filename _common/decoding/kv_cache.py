@@ -146,7 +146,7 @@ def check_long_rows(dtype: torch.dtype) -> None:
     """Flash attention splits a long row's slots among several blocks, which the probes' few tokens never make it do."""
     numbers = torch.randn(2, 3, 1024, 2, 64, generator=torch.Generator().manual_seed(0)).to(device(), dtype)
     keys, values = numbers
-    queries = keys[:, :4, :1]  # [3 rows, 4 heads, 1 token, D]
+    queries = keys[:, :4, :1]  # Any numbers will do: [3 rows, 4 heads, 1 token, D]
     cache = Cache(3, 1024, use_flash=True)
     cache.filled.copy_(to_device([1000, 300, 5]))
     step = _Step(cache, 3, 1024)

@@ -34,7 +34,8 @@ def _cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 _HAS_MKL = torch.backends.mkl.is_available()
-_opaque_linear = torch.library.custom_op("plainkd::linear", _cpu_linear, mutates_args=())  # not compiled for each case
+# As an operator, it is a black box to the compiler, which would otherwise compile each of its cases.
+_opaque_linear = torch.library.custom_op("plainkd::linear", _cpu_linear, mutates_args=())
 _opaque_linear.register_fake(F.linear)
 
 
@@ -157,8 +158,9 @@ class Source(NamedTuple):
     stop_ids: Tensor | None = None  # those that count as one between these logits and the learner's
 
     def values(self, learner: Tensor) -> Tensor:
-        """Its probability of stopping is divided among the stop tokens as the learner divides its own.
+        """What the function gets: the rows themselves, or their logits.
 
+        Their probability of stopping is divided among the stop tokens as the learner divides its own.
         A divergence then has the value and the gradient that it would have with one stop token.
         """
         if self.head is None:
@@ -205,13 +207,14 @@ def join_chunks(
     return {name: torch.cat(values) for name, values in parts.items()}
 
 
-def sums_of_chunk(function: Function, projected: Tensor, head: Head, others: Sequence[Source]) -> dict[str, Tensor]:
+def run_chunk(function: Function, projected: Tensor, head: Head, others: Sequence[Source]) -> dict[str, Tensor]:
+    """Each value's sum over one chunk. This is what --compile compiles."""
     values = _apply(function, head.finish(projected), others)
     return {name: (value if name == "loss" else value.detach()).sum() for name, value in values.items()}
 
 
 def sum_chunks(
-    function: Function, hidden: Tensor, head: Head, others: Sequence[Source], vocabulary: int, sums_of: Function
+    function: Function, hidden: Tensor, head: Head, others: Sequence[Source], vocabulary: int, run: Callable
 ) -> dict[str, Tensor]:
     """Each value's sum. The gradient of "loss" is taken at once for each chunk, so no logits are computed twice."""
     gradients: dict[Any, Tensor] = {}
@@ -234,7 +237,7 @@ def sum_chunks(
                 learned.append((other.rows, source.rows.requires_grad_()))
         parts = [part for _, part in learned]
 
-        values = sums_of(function, projected, head, sources)
+        values = run(function, projected, head, sources)
         for name, value in values.items():
             sums[name] = sums.get(name, 0) + value.detach()
         if chunk.start == 0 and "loss" in values:

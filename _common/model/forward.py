@@ -67,7 +67,7 @@ class Network(nn.Module):
         self.hf = hf
         self.tuning = nn.ModuleList()
         self.soft_prompts = nn.ParameterDict()  # of --tune prompt: "input", and perhaps "decoder"
-        self.prefix: Tensor | None = None  # vectors that go before every row, unless a pass is given its own
+        self.prefix: Tensor | None = None  # vectors that go just before every row's tokens
         self.seq2seq: bool = hf.config.is_encoder_decoder
         self.start_token: Any = getattr(hf.config, "decoder_start_token_id", None)
         self.dtype = dtype  # of the computation
@@ -215,7 +215,7 @@ class Network(nn.Module):
     def soft_prompt(self, prefix: Tensor | None = None, side: str = "") -> tuple[Tensor | None, list[int]]:
         """The vectors that go before a row, and the ids -1, -2, ... that stand for them in it."""
         own = self.soft_prompts.get(side or ("decoder" if self.seq2seq else "input"))
-        parts = [part for part in (self.prefix if prefix is None else prefix, own) if part is not None]
+        parts = [part for part in (prefix, own, self.prefix) if part is not None]
         if not parts:
             return None, []
         vectors = torch.cat(parts)

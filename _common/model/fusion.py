@@ -3,15 +3,17 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental import _config as shapes_config
 from transformers.activations import NewGELUActivation
 
 from ..data.batch import Batch, Example
-from .chunked_logits import Function, Head, Source, sums_of_chunk
+from .chunked_logits import Function, Head, Source, run_chunk
 from .forward import Network, layers
 from .probes import compare, objection_to, works
 
@@ -23,26 +25,28 @@ def fuse_operators(hf: nn.Module) -> None:
             if isinstance(value, NewGELUActivation):
                 setattr(module, key, nn.GELU("tanh"))
         if hasattr(module, "variance_epsilon") and objection_to(partial(_check_rms_norm, module)) is None:
+            vars(module)["own_class"] = type(module)
             module.__class__ = RMSNorm
 
 
 class RMSNorm(nn.Module):
     weight: Tensor
     variance_epsilon: float
+    own_class: Any
 
     def forward(self, x: Tensor) -> Tensor:
-        wider = torch.promote_types(x.dtype, self.weight.dtype)  # T5's states would overflow in fp16.
-        normed = F.rms_norm(x.to(wider), self.weight.shape, self.weight.to(wider), self.variance_epsilon)
-        return normed.to(self.weight.dtype)
+        if x.dtype != self.weight.dtype:  # Each model has its own rule for the result's type.
+            return self.own_class.forward(self, x)
+        return F.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon).to(x.dtype)
 
 
 def _check_rms_norm(norm: Any) -> None:
-    """Some norms of that name have a gate, a bias or a mean. Small inputs show where the epsilon goes."""
-    if list(inspect.signature(norm.forward).parameters)[1:] or len(list(norm.parameters())) > 1:
+    """A norm with that attribute may have a gate, a bias or a mean too. Small inputs show where the epsilon goes."""
+    if len(inspect.signature(norm.forward).parameters) > 1:
         raise NotImplementedError
     weight, *rows = torch.rand(3, *norm.weight.shape, generator=torch.Generator().manual_seed(0))
     x = torch.stack([rows[0], 1e-3 * rows[1]])
-    expected = torch.func.functional_call(norm, {"weight": weight}, x)
+    expected = type(norm).forward(SimpleNamespace(weight=weight, variance_epsilon=norm.variance_epsilon), x)
     torch.testing.assert_close(F.rms_norm(x, weight.shape, weight, norm.variance_epsilon), expected)
 
 
@@ -60,7 +64,7 @@ def _cover_weights(dtype: torch.dtype, experts: nn.Module, _: Any) -> None:
 
 
 def _uncover_weights(experts: nn.Module, *_: Any) -> None:
-    for key, _ in experts.named_parameters(recurse=False):
+    for key in dict(experts.named_parameters(recurse=False)):
         vars(experts).pop(key, None)
 
 
@@ -69,18 +73,20 @@ def _uncover_weights(experts: nn.Module, *_: Any) -> None:
 
 @cache
 def _compiler() -> Callable[[Any], Any]:
-    """torch.compile for any number of tokens. By default it takes sizes that are equal once to be equal always."""
-    torch.fx.experimental._config.use_duck_shape = False
-    torch._dynamo.config.recompile_limit = 64  # Teacher, student and decoder may all run one class's code.
+    """torch.compile for any number of tokens."""
+    shapes_config.use_duck_shape = False  # or sizes that are equal once are taken to be equal always
+    config: Any = torch._dynamo.config
+    config.skip_nnmodule_hook_guards = False  # or a student with LoRA's hooks runs its teacher's graph, without them
+    config.recompile_limit = 64  # Teacher, student and decoder may all run one class's code.
     return partial(torch.compile, dynamic=True)
 
 
-def compile_layers(net: Network, name: str, path: str, check: Callable[[], None]) -> None:
-    """Compile each layer, but for its attention, and keep that if `check` still passes."""
+def compile_layers(net: Network, name: str, label: str, check: Callable[[], None]) -> None:
+    """Compile each layer, and keep that if `check` still passes. Packed attention and the KV cache stay outside."""
     forwards = {layer: layer.forward for layer in layers(net.hf)}
     for layer, forward in forwards.items():
         layer.forward = _compiler()(forward)
-    if not works(name, path, check):
+    if not works(name, label, check):
         for layer, forward in forwards.items():
             layer.forward = forward
 
@@ -89,30 +95,33 @@ def compile_layers(net: Network, name: str, path: str, check: Callable[[], None]
 def compile_for_training(net: Network, name: str) -> None:
     """The compiler tunes its kernels to the first sizes that it meets, so this probe has several hundred tokens."""
     batch = Batch([Example([3 + row % 5, 3 + row // 5 % 5, 3 + row // 25, 4, 7, 5], [3]) for row in range(125)])
-    expected = Head(net)(net(batch).hidden)
-    compile_layers(net, name, "compiled layers", lambda: compare(Head(net)(net(batch).hidden), expected, net.dtype))
+    expected = net(batch).hidden
+    compile_layers(net, name, "compiled layers", lambda: compare(net(batch).hidden, expected, net.dtype))
 
 
 _compiles: dict[tuple, bool] = {}  # for each function that `chunked` was given, with and without gradient
 
 
-def compiled_sums(function: Function, projected: Tensor, head: Head, others: Sequence[Source]) -> dict[str, Tensor]:
-    """`sums_of_chunk`, compiled. A function's first chunk is computed both ways, and the two must agree."""
+def run_compiled(function: Function, projected: Tensor, head: Head, others: Sequence[Source]) -> dict[str, Tensor]:
+    """`run_chunk`, compiled if a trial on the function's first chunk shows that to give the same."""
     if len(projected) < 2:  # These sizes would each be compiled apart.
-        return sums_of_chunk(function, projected, head, others)
-    fast = _compiler()(sums_of_chunk)
-
-    def results(sums_of: Callable[..., dict[str, Tensor]]) -> list[Tensor]:
-        sums = sums_of(function, projected, head, others)
-        gradient = torch.autograd.grad(sums["loss"], projected) if projected.requires_grad else ()
-        return [torch.stack([value.detach().float() for value in sums.values()])[None], *gradient]
-
-    def check(expected: list[Tensor]) -> None:
-        for found, wanted in zip(results(fast), expected, strict=True):
-            compare(found, wanted, head.dtype, "results")
-
-    name = getattr(getattr(function, "func", function), "__qualname__", "The loss")
-    key = name, projected.requires_grad
+        return run_chunk(function, projected, head, others)
+    inner = getattr(function, "func", function)
+    key = getattr(inner, "__code__", type(inner)), projected.requires_grad
     if key not in _compiles:
-        _compiles[key] = works(name, "compiling", partial(check, results(sums_of_chunk)))
-    return (fast if _compiles[key] else sums_of_chunk)(function, projected, head, others)
+        trial = partial(_check_compiled, function, projected, head, others)
+        _compiles[key] = works(f"The function {getattr(inner, '__name__', 'of the logits')}", "compiling", trial)
+    run = _compiler()(run_chunk) if _compiles[key] else run_chunk
+    return run(function, projected, head, others)
+
+
+def _check_compiled(function: Function, projected: Tensor, head: Head, others: Sequence[Source]) -> None:
+    """The logits are scaled, since a student that starts as its teacher has no loss to compare."""
+    scaled = (0.9 * projected).detach().requires_grad_(projected.requires_grad)
+    results = []
+    for run in (_compiler()(run_chunk), run_chunk):
+        sums = run(function, scaled, head, others)
+        gradient = torch.autograd.grad(sums["loss"], scaled) if scaled.requires_grad else ()
+        results.append([torch.stack([value.detach().float() for value in sums.values()])[None], *gradient])
+    for found, expected in zip(*results, strict=True):
+        compare(found, expected, head.dtype, "results")

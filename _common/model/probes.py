@@ -125,17 +125,17 @@ def _choose_paths(net: Network, name: str) -> Paths:
             _check_flash_serves(net)
             _check_flash_window(net.dtype)
 
+    is_old = device().type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+    if is_old:
+        advice = "; --dtype fp16 would at least use its tensor cores" if net.dtype != torch.float16 else ""
+        fall_back(f"{name} runs without flash attention", f"this GPU is older than Ampere{advice}")
     padded = Paths(head=works(name, "a chunked output head", partial(_check_head, net, expected)))
     packed = replace(padded, packed=True)
     flash = replace(packed, flash=True)
     if net.seq2seq or not works(name, "packed rows", partial(check_packing, packed)):
         return padded
-    if device().type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
-        advice = "; --dtype fp16 would at least use its tensor cores" if net.dtype != torch.float16 else ""
-        fall_back(f"{name} runs without flash attention", f"this GPU is older than Ampere{advice}")
-    elif device().type == "cuda" and net.dtype.itemsize == 2:
-        return flash if works(name, "flash attention", partial(check_packing, flash)) else packed
-    return packed
+    has_flash = device().type == "cuda" and net.dtype.itemsize == 2 and not is_old
+    return flash if has_flash and works(name, "flash attention", partial(check_packing, flash)) else packed
 
 
 def _check_model(net: Network) -> None:

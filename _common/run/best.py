@@ -14,7 +14,7 @@ from .log import Log, stored_scores, with_nulls
 
 
 def is_a_loss(name: str) -> bool:
-    return re.search("loss|divergence", name) is not None
+    return re.search("loss|divergence|exaccerr", name) is not None
 
 
 class Best:

@@ -183,6 +183,8 @@ class Checkpoints:
         tensors, optimizers = training.split(with_optimizers=not weights_only)
         states = gather(state)
 
+        sums: dict[str, int] = {}
+
         def write_record() -> None:
             write_json(folder / "state.json", {"ranks": states, "optimizers": optimizers})
             record = {
@@ -198,7 +200,8 @@ class Checkpoints:
         with replacing(self._root / f"step-{step}", seal=write_record) as folder:
             save_tensors(tensors, folder)
             own = checksums(folder, f"__{rank()}_*.distcp")  # Each rank reads only the files that it wrote.
-            sums = {name: value for part in gather(own, patient=True) for name, value in part.items()}
+            for part in gather(own, patient=True):
+                sums.update(part)
 
     def load(self, step: int, training: TrainingState, state: Row, targets: Sequence[str], args: Args) -> None:
         """`targets` are the trained model's `tuning_targets`."""

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import FrameType
@@ -264,7 +263,7 @@ class Run:
                 save(folder)
 
     def report_beside_best(self, name: str, scores: Scores, predictions: Sequence[Prediction]) -> None:
-        """The dev metrics of something else that was trained, such as a prompted teacher, for the closing table."""
+        """After the steps: another model's dev metrics, which the closing table shows beside the baselines'."""
         self._baselines[name] = scores
         self._log.add_scores(f"dev/{name}", self._evaluated_step(), scores)
         on_rank_zero(partial(self._log.write_predictions, f"baselines/{name}", predictions))
@@ -301,13 +300,12 @@ class Run:
         show_ending(results, self.out / "results.json", model)
 
 
-def _show_before_and_after(predictions: Path) -> None:
+def _show_before_and_after(folder: Path) -> None:
     """The answers to the first three dev rows, which tell what a metric can't."""
-    pairs = zip(
-        read_lines(predictions / "baselines/untrained.jsonl"), read_lines(predictions / "dev.jsonl"), strict=False
-    )
-    for before, after in islice((pair for pair in pairs if "prediction" in pair[0]), 3):
-        say(f"  ...{before['prompt'][-100:]!r}")
+    befores = [line for line in read_lines(folder / "baselines/untrained.jsonl") if "prediction" in line]
+    pairs = zip(befores, read_lines(folder / "dev.jsonl"), strict=False)
+    for before, after in [pair for pair in pairs if pair[0].get("seed") == befores[0].get("seed")][:3]:
+        say(f"  ...{before.get('prompt', '')[-100:]!r}")
         say(f"  before: {before['prediction'][:300]!r}\n  after:  {after['prediction'][:300]!r}")
 
 

@@ -64,6 +64,8 @@ def _curves_of(run: Run, args: argparse.Namespace) -> Iterator[tuple[str, str, C
     known = {name for line in lines["dev"] or lines["dev/untrained"] for name in line}
     for metric in [metric for metric in args.metric if metric in known] or [run.main_metric(known)]:
         yield "dev", metric, curve(lines["dev/untrained"] + lines["dev"], metric), curve(lines["dev/teacher"], metric)
+    if "exaccerr_last" in known - set(args.metric):
+        yield "dev", "exaccerr_last", curve(lines["dev/untrained"] + lines["dev"], "exaccerr_last"), {}
     for split, scores in run.results.items():
         names = [name for name in scores if name.startswith("exaccerr/")]
         yield split, "exaccerr", {int(name.removeprefix("exaccerr/")): scores[name] for name in names}, {}

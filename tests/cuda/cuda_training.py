@@ -1,17 +1,21 @@
 """Forward and backward passes on the device, against the model's own in float64."""
 
 import os
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from devices import error
 from helpers import dense_logits, examples_of, labels_of, load, random_rows, reference
+from torch.distributed.checkpoint import filesystem
 from transformers.integrations import moe
 
 import common
 from _common.model import chunked_logits as head
 from _common.model.packed_attention import PackedRows
+from _common.model.probes import objection_to
+from _common.run.checkpoints import save_tensors
 
 EXAMPLES = examples_of(random_rows(6))
 LAYERS = 2
@@ -154,14 +158,15 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_named_as_the_cause(tiny, monkeyp
 
     folder = tiny()
     monkeypatch.setattr(torch, "ones", refuse)
-    with pytest.raises(common.Mistake, match="it is too old for this torch"):
+    with pytest.raises(common.Mistake, match="architecture is too old for this torch"):
         load(folder)
 
 
-def test_an_old_gpu_is_told_of_fp16(tiny, monkeypatch, capsys):
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_an_old_gpu_is_told_of_fp16(tiny, family, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
-    assert load(tiny(), dtype="auto", trained=False).dtype == torch.float32
+    assert load(tiny(family), dtype="auto", trained=False).dtype == torch.float32
     assert "older than Ampere; --dtype fp16" in capsys.readouterr().out
 
 
@@ -181,18 +186,35 @@ def test_trained_experts_multiply_in_16_bits(tiny, monkeypatch):
     assert max(gradient_errors(model, exact)) < 0.15
 
 
-def test_the_allocator_expands_its_segments_unless_the_user_has_chosen(tiny, monkeypatch):
-    load(tiny())
-    assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
-    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF")
-    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64")
-    load(tiny())
-    assert "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
+@pytest.mark.parametrize(
+    ("chosen", "expected"), [({}, "expandable_segments:True"), ({"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}, None)]
+)
+def test_the_allocator_is_set_before_cuda_starts_unless_the_user_has_chosen(monkeypatch, chosen, expected):
+    monkeypatch.setattr(os, "environ", {"RANK": "0"} | chosen)
+    monkeypatch.setattr(common, "join_ranks", lambda: sys.exit([os.environ.get("PYTORCH_CUDA_ALLOC_CONF")]))
+    with pytest.raises(SystemExit) as ended:
+        common.launch(print, common.Args)
+    assert ended.value.code == [expected]
+
+
+@pytest.mark.parametrize("words", ["CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"])
+def test_the_drivers_own_words_for_no_memory_are_not_taken_for_an_objection(words):
+    def fail():
+        raise RuntimeError(words)
+
+    with pytest.raises(RuntimeError):
+        objection_to(fail)
+
+
+def test_saving_copies_nothing_ahead_into_pinned_memory(tmp_path, monkeypatch):
+    monkeypatch.delattr(filesystem, "_OverlappingCpuLoader")  # torch's class that does
+    save_tensors({"weight": torch.ones(3, device=common.device())}, tmp_path)
+    assert (tmp_path / "__0_0.distcp").exists()
 
 
 def test_offloaded_adamw_gets_its_share_of_the_cores(tiny, monkeypatch):
     asked = []
-    monkeypatch.setattr(os, "cpu_count", lambda: 4 * torch.cuda.device_count())
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4 * torch.cuda.device_count()))
     monkeypatch.setattr(torch, "set_num_threads", asked.append)
     common.Model(tiny(), common.Args(parallel="fsdp", cpu_offload=True))
     assert asked == [4]
