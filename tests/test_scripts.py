@@ -158,7 +158,7 @@ def test_seqkd_on_two_ranks(job, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("way", [{}, {"parallel": "fsdp", "activation_checkpointing": True}], ids=["ddp", "fsdp"])
 def test_compile_changes_nothing_and_saves_plain_names(job, tmp_path, way):
-    flags = job("sft", dropout=0, dev=None, test=None, eval_every=0, steps=2)
+    flags = job("sft", dropout=0, dev=None, eval_every=0, steps=2)
     finish("sft", tmp_path / "plain", **flags)
     finish("sft", tmp_path / "compiled", 2, fault=(compile_without_a_backend,), compile=True, **flags | way)
     assert_equal_but_for_rounding(tmp_path / "compiled", tmp_path / "plain")
