@@ -241,6 +241,12 @@ class Run:
             say(f"Saved step {step} on {signal.Signals(caught).name}. The same command resumes the run.")
             sys.exit(128 + caught)
 
+    def save_and_stop(self, step: int, problem: str) -> NoReturn:
+        """End the run because the step after `step` can't be taken. It must not have changed a weight or `state`."""
+        if step > self._resumed_after:
+            self._save(step)
+        stop(f"{problem}\nNo finished step is lost: the same command resumes the run at step {step + 1}.", status=1)
+
     def _save(self, step: int, weights_only: bool = False) -> None:
         self._check_weights(step)
         self._checkpoints.save(step, self._training, self.state, weights_only)
