@@ -32,7 +32,7 @@ import kd
 import promptkd
 import sft
 from _common.model.forward import Paths
-from examples.forks import minillm
+from examples.forks import minillm, opd
 
 EXAMPLES = examples_of(random_rows(5))
 
@@ -108,7 +108,7 @@ def test_a_row_over_the_budget_costs_a_frozen_teacher_less_memory_and_no_gradien
     assert_close(gradient, expected)
 
 
-@pytest.mark.parametrize("script", [sft, kd, promptkd, minillm])
+@pytest.mark.parametrize("script", [sft, kd, promptkd, minillm, opd])
 def test_the_balancing_loss_is_trained_where_the_config_asks_for_it(tiny, rows, tmp_path, script):
     found = []
     for asks in (False, True):

@@ -16,7 +16,7 @@ import seq2seq_ft
 import sft
 from _common.decoding.scheduler import Decoding
 from _common.model.chunked_logits import linear
-from examples.forks import context_kd, cross_tokenizer, distillm, minillm, stored_kd
+from examples.forks import context_kd, cross_tokenizer, distillm, minillm, opd, stored_kd
 
 EXAMPLES = examples_of(random_rows(12))
 
@@ -113,10 +113,10 @@ def test_the_copies_of_a_function_are_identical(name, scripts):
     }
 
 
-@pytest.mark.parametrize("fork", [context_kd, stored_kd, minillm, distillm, cross_tokenizer])
+@pytest.mark.parametrize("fork", [context_kd, stored_kd, minillm, distillm, cross_tokenizer, opd])
 def test_a_forks_copies_are_those_of_kd(fork):
     names = ["pick", "adamw", "learning_rate", "update"]
-    names += [name for name in ("kl", "mixture", "jsd", "total_variation", "skew_kl") if hasattr(fork, name)]
+    names += [name for name in ("kl", "mixture", "jsd", "total_variation", "skew_kl", "load") if hasattr(fork, name)]
     if fork is not minillm:  # It samples from two models at once.
         names += ["sampling_loop", "sample"]
     for name in names:

@@ -29,7 +29,7 @@ import common
 import kd
 import promptkd
 import sft
-from examples.forks import context_kd, cross_tokenizer, distillm, minillm, stored_kd
+from examples.forks import context_kd, cross_tokenizer, distillm, minillm, opd, stored_kd
 
 WHOLE = {"max_prompt_length": None, "max_new_tokens": None}
 TEMPLATE = (
@@ -58,7 +58,7 @@ def test_evaluation_samples_only_when_asked(flags, expected):
     assert (args.temperature, args.eval_temperature) == expected
 
 
-@pytest.mark.parametrize("script", [kd, promptkd, context_kd, cross_tokenizer, distillm, minillm])
+@pytest.mark.parametrize("script", [kd, promptkd, context_kd, cross_tokenizer, distillm, minillm, opd])
 def test_every_script_gives_one_model_the_same_metrics(tiny, rows, tmp_path, script):
     model = tiny("llama", spell={})
     expected = results(run(sft, tmp_path / "sft", model=model, test=rows))["rows"]
@@ -204,7 +204,8 @@ def endless_student(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("script", "flags"), [(kd, {"loss": "reverse_kl", "on_policy": 1}), (promptkd, {}), (minillm, {}), (distillm, {})]
+    ("script", "flags"),
+    [(kd, {"loss": "reverse_kl", "on_policy": 1}), (promptkd, {}), (minillm, {}), (distillm, {}), (opd, {})],
 )
 def test_a_student_that_cannot_stop_is_refused(chat_teacher, endless_student, colours, tmp_path, script, flags):
     with pytest.raises(common.Mistake, match="can't learn to stop with this loss"):

@@ -19,7 +19,7 @@ IGNORED_FLAGS = {
     *("seed", "out", "train", "dev", "test", "row_format", "template_date"),
     *("save_every", "save_minutes", "save_dtype", "keep", "report_to", "no_baselines", "baselines", "only_store"),
     *("micro_batch_size", "micro_batch_tokens", "eval_batch_size", "check", "gpus", "gpu_memory"),
-    *("parallel", "cpu_offload", "activation_checkpointing", "compile", "trust_remote_code"),
+    *("parallel", "cpu_offload", "activation_checkpointing", "compile", "trust_remote_code", "server_timeout"),
 }
 _SEED_WORD = re.compile(r"[-_.]seed[-_=]?\d+|seed[-_=]?\d+[-_.]?")  # in kd-seed0, kd/seed0 or seed0-kd
 _LAST_NUMBER = re.compile(r"([-_.]s?)?\d+$")  # in kd-0, kd_s0, kd0 or kd/0
@@ -91,7 +91,7 @@ def _plain_flags(stored: Row) -> Row:
     flags = {"seed": 0}
     for name, value in stored.items():
         if name in ("model", "teacher", "student", "store") and value:
-            value = str(Path(value))
+            value = " ".join(str(Path(one)) for one in (value if isinstance(value, list) else [value]))
         elif isinstance(value, float) and value.is_integer():
             value = int(value)
         flags[name] = value
