@@ -26,8 +26,12 @@ import common
 Method = tuple[str, str, str]
 Grid = Iterable[tuple[int, float]]  # of steps and rates
 PROMPT = "--prompt-init {text} --prompt-lr 3e-4"
+FIRST, SECOND = "{out}/first-teacher/final", "{out}/second-teacher/final"  # Each knows one half of the prompts.
+BOTH = f"--teacher first={FIRST} second={SECOND} --teacher-column half"
+REWARD = " --reward-weight 1 --answer text"
 
-# A method is a script, its flags, and what it trains on: the few labelled rows, or all the prompts without answers.
+# A method is a script, its flags, and what it trains on: the few labelled rows, or all the prompts without answers,
+# or all the prompts with their half's name and, for a reward alone, their references.
 METHODS = {
     "more-sft": ("sft.py", "", "labelled"),
     "kd": ("kd.py", "--loss forward_kl", "labelled"),
@@ -43,6 +47,12 @@ METHODS = {
     "stored": ("examples/forks/stored_kd.py", "--store {students}/store", "labelled"),
     "cross-tokenizer": ("examples/forks/cross_tokenizer.py", "--on-policy 1", "prompts"),
     "cross-labelled": ("examples/forks/cross_tokenizer.py", "", "labelled"),
+    "two-teachers": ("examples/forks/opd.py", BOTH, "halves"),
+    "first-only": ("examples/forks/opd.py", f"--teacher {FIRST}", "halves"),
+    "second-only": ("examples/forks/opd.py", f"--teacher {SECOND}", "halves"),
+    "two-in-groups": ("examples/forks/opd.py", BOTH + " --group-size 4", "halves"),
+    "two-with-reward": ("examples/forks/opd.py", BOTH + REWARD, "halves"),
+    "first-with-reward": ("examples/forks/opd.py", f"--teacher {FIRST}" + REWARD, "halves"),
     # PromptKD with one thing changed. With no prompt at all, it is on-policy.
     "no-anchor": ("promptkd.py", PROMPT + " --base-coef 0", "prompts"),
     "long-prompt": ("promptkd.py", PROMPT + " --prompt-length 20", "prompts"),
@@ -93,6 +103,12 @@ class Lab:
         second = ["--model", plain / "final", "--train", self.rows / "stray.jsonl", "--epochs 1 --lr 1e-3"]
         return run("sft.py", self.out / "teacher", *both, *second)
 
+    def half_teacher(self, half: str) -> Path:
+        """Eight epochs on one half of the rows, which is as many steps as the teacher's first four."""
+        flags = ["--model", self.out / "untrained/teacher", "--train", self.rows / f"{half}.jsonl"]
+        flags += ["--epochs 8 --lr 3e-3 --batch-size 32 --eval-every 0"]
+        return run("sft.py", self.out / f"{half}-teacher", *flags)
+
     def train(self, name: str, method: Method, start: Path, steps: int, rate: float, seed: int) -> Path:
         script, flags, source = method
         words: list[object] = ["--model", start]
@@ -101,7 +117,7 @@ class Lab:
         if source == "labelled":
             words += ["--train", self.rows / "all.jsonl", "--train-limit", self.args.labelled]
         else:
-            words += ["--train", self.rows / "prompts.jsonl"]
+            words += ["--train", self.rows / f"{source}.jsonl"]
         words += [f"--steps {steps} --lr {rate} --seed {seed} --batch-size 16 --schedule cosine --eval-every 0"]
         fields = {"text": self.text, "out": self.out, "students": self.students}
         words += [flags.format_map({field: shlex.quote(str(value)) for field, value in fields.items()})]
@@ -137,6 +153,8 @@ def main(args: Args) -> None:
         raise common.Mistake(f"--methods has {unknown[0]}; choose from {', '.join(METHODS)}")
     lab = Lab(args)
     runs = {"teacher": [lab.teacher()]}
+    if any(METHODS[name][2] == "halves" for name in args.methods):
+        runs |= {f"{half}-teacher": [lab.half_teacher(half)] for half in ("first", "second")}
 
     # SFT on few rows is easy to undertrain or to overtrain, so its length is tuned as well as its rate.
     untrained = [lab.untrained / f"student-{seed}" for seed in range(args.seeds)]
@@ -150,7 +168,7 @@ def main(args: Args) -> None:
     text = table.make_table(runs, "sft", test, lab.metric)
     first = {name: seeds[0] for name, seeds in runs.items()}
     if args.exposure_bias:
-        students = {name: trained for name, trained in first.items() if name != "teacher"}
+        students = {name: trained for name, trained in first.items() if name == "sft" or name in METHODS}
         text += "\n" + exposure.make_table(students, first["teacher"], test)
     (lab.students / "table.md").write_text(text, encoding="utf-8")
     print("\n" + text)

@@ -56,6 +56,12 @@ def test_no_prompt_is_in_two_splits_and_no_reference_is_lost(tmp_path, own_test)
     strays = list(zip(read_lines(tmp_path / "stray.jsonl"), labelled, strict=True))
     assert all(ours["prompt"].endswith(row["prompt"]) for ours, row in strays)
     assert 10 < sum(ours != row for ours, row in strays) < 30
+    # Each half's teacher learns the very prompts that are sent to it, and no others.
+    halves = read_lines(tmp_path / "halves.jsonl")
+    for half in ("first", "second"):
+        sent = {row["prompt"] for row in halves if row["half"] == half}
+        assert sent == prompts(tmp_path / f"{half}.jsonl") and len(sent) == 10
+    assert prompts(tmp_path / "halves.jsonl") == splits[0]
 
 
 def test_bad_input_is_named_and_other_rows_are_not_overwritten(tmp_path):

@@ -386,10 +386,11 @@ def test_a_student_that_cannot_learn_to_stop_from_a_server_is_refused(given, tin
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_ranks_change_nothing_and_all_save_when_the_server_fails(given, tiny, serve, tmp_path, parallel):
-    """A step has two prompts, so each group lies on several ranks, and one step has no row for the first teacher."""
+    """A step has two prompts, so each group lies on several ranks, and some steps have no row for one teacher."""
     server = serve(tiny("gpt2", 2))
     given |= two(tiny("llama", 1), server.address) | REWARD | {"dev": given["train"], "eval_every": 2, "steps": 5}
-    given |= {"no_shuffle": True, "train": write_rows(tmp_path / "sorted.jsonl", [ROWS[i] for i in (0, 1, 2, 4, 3)])}
+    given |= {"no_shuffle": True}
+    write_rows(tmp_path / "rows.jsonl", [ROWS[i] for i in (0, 1, 2, 4, 3)])
     one = run(opd, tmp_path / "one", **given)
     assert "kl/teacher/x" not in metrics(one)[1] and "kl/teacher/y" not in metrics(one)[2]
 

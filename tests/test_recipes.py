@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ON_CPU, ROOT, execute, metrics, write_rows
+from bench.standins import SHAPES
+from helpers import ON_CPU, ROOT, byte_tokenizer, execute, metrics, write_rows
 
 import common
 
@@ -99,7 +100,13 @@ def distilbart(data):
     return ["fine-tuned", "kd", "seqkd"], "test rougeL", {"LAYERS": "1"}
 
 
-RECIPES = [context, stored, distilbart, promptkd, small, bild, cpm2, tuning, reft]
+def maths(data):
+    for split in ("train", "test"):
+        put(data / f"{split}.jsonl", made_up(4, split, problem="What is {} + 0?", answer="{}"))
+    return ["on-policy", "with-reward", "warm-up"], "test accuracy", {}
+
+
+RECIPES = [maths, context, stored, distilbart, promptkd, small, bild, cpm2, tuning, reft]
 
 
 def settings(recipe, tiny, tmp_path):
@@ -127,10 +134,10 @@ def train(path, *words):
     return 0
 
 
-def follow(recipe, env, tmp_path):
+def follow(recipe, env, tmp_path, flags):
     """The recipe's exit status, and the lines of its tables."""
     (tmp_path / "relay").write_text(RELAY)
-    command = ["bash", ROOT / f"examples/recipes/{recipe.__name__}.sh", *TOY.split(), "--eval-limit", "4"]
+    command = ["bash", ROOT / f"examples/recipes/{recipe.__name__}.sh", *flags.split()]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=env | {"LAUNCH": "bash relay"}, cwd=tmp_path, **pipes) as shell:
         table = []
@@ -164,14 +171,28 @@ def test_a_recipe_reaches_its_table_after_an_interruption(recipe, tiny, tmp_path
         log(run, step, scores)
 
     monkeypatch.setattr(common.Run, "log", interrupt_the_second_run)
-    assert follow(recipe, env, tmp_path) == (130, [])
-    status, table = follow(recipe, env, tmp_path)
+    toy = f"{TOY} --eval-limit 4" + " --batch-size 4" * (recipe is maths)  # A step must hold a whole group.
+    assert follow(recipe, env, tmp_path, toy) == (130, [])
+    status, table = follow(recipe, env, tmp_path, toy)
     assert status == 0 and row_names(table) == names and column in "".join(table)
     assert steps[3] == steps[4] and len(steps) == len(set(steps)) + 1  # Only the lost step was taken twice.
     for run in Path(env["OUT"]).glob("[!.]*"):
         assert metrics(run, "step") == [1, 2]
         flags = json.loads((run / "config.json").read_text())["flags"]
         assert flags["paper_scoring"] == (recipe in (promptkd, tuning, reft))
+
+
+@pytest.mark.slow
+def test_check_passes_the_maths_recipe_for_eight_h100s(tiny, tmp_path, capsys):
+    _, _, env = settings(maths, tiny, tmp_path)
+    for role, shape in (("TEACHER", "qwen3-8b"), ("STUDENT", "qwen3-1.7b")):
+        env[role] = str(tmp_path / shape)
+        SHAPES[shape].save_pretrained(env[role])
+        byte_tokenizer().save_pretrained(env[role])
+    assert follow(maths, env, tmp_path, "--check --gpus 8") == (0, [])
+    printed = capsys.readouterr().out
+    assert printed.count("It should fit as it is.") == 3 and printed.count("A pass has up to 16,384 tokens") == 2
+    assert not Path(env["OUT"]).exists()
 
 
 @pytest.mark.slow

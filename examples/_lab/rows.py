@@ -46,12 +46,15 @@ def _with_stray_words(pairs: list[tuple[str, str]], rng: random.Random) -> list[
     return changed
 
 
-def _write(path: Path, pairs: Iterable[tuple[str, str | list[str] | None]]) -> None:
+def _write(path: Path, pairs: Iterable[tuple[str, str | list[str] | None]], middle: str = "") -> None:
+    """Given a `middle` prompt, each row says in which half of the alphabetical order it is."""
     text = ""
     for prompt, answer in pairs:
         row: common.Row = {"prompt": prompt + "\n"}
         if answer:
             row["completion"] = answer
+        if middle:
+            row["half"] = "first" if prompt < middle else "second"
         text += json.dumps(row) + "\n"
     if path.exists() and path.read_text(encoding="utf-8") != text:
         raise common.Mistake(f"{path} holds other rows than these. Choose another --out")
@@ -74,4 +77,8 @@ def write_rows(folder: Path, train: Answers, test: Answers) -> list[tuple[str, s
     _write(folder / "prompts.jsonl", [(prompt, None) for prompt, _ in pairs])
     _write(folder / "dev.jsonl", dev.items())
     _write(folder / "test.jsonl", test.items())
+    middle = sorted(prompts)[len(prompts) // 2]
+    _write(folder / "first.jsonl", [pair for pair in pairs if pair[0] < middle])
+    _write(folder / "second.jsonl", [pair for pair in pairs if pair[0] >= middle])
+    _write(folder / "halves.jsonl", [(prompt, train[prompt]) for prompt, _ in pairs], middle)
     return pairs

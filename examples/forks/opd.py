@@ -59,9 +59,7 @@ class Args(common.DistillationArgs):
     server_timeout: float = common.flag(300.0, "seconds to wait for a server's reply", low=0.01, high=3600, free=True)
     # The reward
     reward_weight: float = common.flag(0.0, "w, the weight of the reward")
-    group_size: int = common.flag(
-        None, "G; --batch-size counts all G answers (default: 4 with a reward, else 1)", low=1
-    )
+    group_size: int = common.flag(None, "G, a prompt's share of --batch-size (default: 1, or 4 with a reward)", low=1)
     full_lr = 1e-5  # the default of --lr
 
     def __post_init__(self) -> None:
@@ -71,9 +69,7 @@ class Args(common.DistillationArgs):
         if self.reward_weight and self.group_size == 1:
             raise common.Mistake("a reward compares the answers to one prompt, so --group-size must be 2 or more")
         if self.batch_size % self.group_size:
-            raise common.Mistake(
-                f"--batch-size counts answers, so make it a multiple of --group-size {self.group_size}"
-            )
+            raise common.Mistake(f"--batch-size counts answers; give a multiple of --group-size {self.group_size}")
         names = by_name(self.teacher).keys()
         if len(names) < len(self.teacher) or any(bool(name) != bool(self.teacher_column) for name in names):
             raise common.Mistake("give one --teacher, or each as NAME=TEACHER with its own NAME and a --teacher-column")
@@ -235,7 +231,7 @@ class Server:
     def request(self, path: str, body: common.Row | None, read: Callable[[Any], common.T]) -> common.T:
         """What `read` makes of the reply. http.client follows no redirect and no proxy, so rows go nowhere else."""
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
-        content = body and json.dumps(body | {"model": self.alias})
+        content = json.dumps(body | {"model": self.alias}) if body else None
         for seconds in (0, *RETRY_SECONDS):
             time.sleep(seconds)
             try:
@@ -261,20 +257,17 @@ class Server:
     def pair(self, student: common.Model, source: str | None, args: Args) -> None:
         """As `common.pair_models`, from the teacher's tokenizer alone, so that its weights may be in any format."""
         trusted = args.changed(trust_remote_code=args.trust_remote_code and bool(source))  # Run no code that it names.
+        source = source or self.name
         try:
-            self.tokens = common.Tokens(source or self.name, source or self.name, trusted, trained=False)
+            self.tokens = common.Tokens(source, source, trusted, trained=False)
         except common.Mistake:
-            raise common.Mistake(
-                f"can't load the tokenizer of {source or self.name}; give --served-tokenizer"
-            ) from None
+            raise common.Mistake(f"can't load the tokenizer of {source} here; give --served-tokenizer") from None
         tokenizer = self.tokens.tokenizer
         text = tokenizer.decode(range(0, len(tokenizer), 1 + len(tokenizer) // 200))
         body = {"prompt": text, "add_special_tokens": False}
         ids = common.on_rank_zero(lambda: self.request("/tokenize", body, itemgetter("tokens")))
         if ids != tokenizer.encode(text, add_special_tokens=False):
-            raise common.Mistake(
-                f"{self.address} has another tokenizer than {self.tokens.name}; see --served-tokenizer"
-            )
+            raise common.Mistake(f"{self.address} has another tokenizer than {source}; give --served-tokenizer")
         if difference := common.tokenizer_difference(self.tokens, student):
             raise common.Mistake(f"{self.name} and --student must share a tokenizer, but {difference}")
         student.width = len(student.tokenizer)  # The teacher may lack the ids that pad the student's vocabulary.
