@@ -28,7 +28,6 @@ Grid = Iterable[tuple[int, float]]  # of steps and rates
 PROMPT = "--prompt-init {text} --prompt-lr 3e-4"
 FIRST, SECOND = "{out}/first-teacher/final", "{out}/second-teacher/final"  # Each knows one half of the prompts.
 BOTH = f"--teacher first={FIRST} second={SECOND} --teacher-column half"
-REWARD = " --reward-weight 1 --answer text"
 
 # A method is a script, its flags, and what it trains on: the few labelled rows, or all the prompts without answers,
 # or all the prompts with their half's name and, for a reward alone, their references.
@@ -51,8 +50,7 @@ METHODS = {
     "first-only": ("examples/forks/opd.py", f"--teacher {FIRST}", "halves"),
     "second-only": ("examples/forks/opd.py", f"--teacher {SECOND}", "halves"),
     "two-in-groups": ("examples/forks/opd.py", BOTH + " --group-size 4", "halves"),
-    "two-with-reward": ("examples/forks/opd.py", BOTH + REWARD, "halves"),
-    "first-with-reward": ("examples/forks/opd.py", f"--teacher {FIRST}" + REWARD, "halves"),
+    "two-with-reward": ("examples/forks/opd.py", BOTH + " --reward-weight 1 --answer text", "halves"),
     # PromptKD with one thing changed. With no prompt at all, it is on-policy.
     "no-anchor": ("promptkd.py", PROMPT + " --base-coef 0", "prompts"),
     "long-prompt": ("promptkd.py", PROMPT + " --prompt-length 20", "prompts"),

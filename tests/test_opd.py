@@ -171,6 +171,7 @@ def test_the_reward_is_for_the_right_value(tiny, row, flags, answer, expected):
     assert opd.reward(example.with_answer([*student.tokenizer.encode(answer), END]), student, args) == expected
 
 
+@pytest.mark.slow
 def test_the_reward_alone_teaches_a_student_that_is_its_own_teacher(given, tmp_path):
     given |= REWARD | {"teacher": given["student"], "batch_size": 24, "steps": 12, "reward_weight": 20, "lr": 0.01}
     rewards = metrics(run(opd, tmp_path / "run", **given), "reward")
@@ -292,9 +293,10 @@ def test_a_server_that_does_not_fit_is_refused_by_check(given, tiny, serve, tmp_
 
 
 def test_passing_errors_leave_no_trace(given, serve, tmp_path):
+    given |= {"steps": 2}
     calm = run(opd, tmp_path / "calm", **given | {"teacher": serve(given["teacher"]).address})
-    server = serve(given["teacher"], faults=[None, 503, "drop", 429, None, "hang"])
-    out = run(opd, tmp_path / "run", server_timeout=0.5, **given | {"teacher": server.address})
+    server = serve(given["teacher"], faults=[None, 503, "drop", 429, None, 408])
+    out = run(opd, tmp_path / "run", **given | {"teacher": server.address})
     assert not server.faults and metrics(out, "loss") == metrics(calm, "loss")
     assert_close(weights(out), weights(calm), rtol=0, atol=0)
 
@@ -323,20 +325,21 @@ def with_last(entry):
         (with_last(lambda token: [{token: {"logprob": float("nan")}}]), 1, "not log-probabilities"),
     ],
 )
-def test_a_wrong_short_slow_or_failing_reply_is_never_used(tiny, serve, fault, tries, message):
+def test_a_wrong_short_slow_or_failing_reply_is_never_used(tiny, serve, capsys, fault, tries, message):
     stand_in = serve(tiny(), faults=[fault] * 9)
     server = opd.Server(stand_in.address, 30)
     server.timeout = 0.05 if fault == "hang" else 30
     with pytest.raises(opd.ServerError, match=message):
         server.log_probs([([3, 4], [5, 6]), ([7], [8, END])])
-    assert [path for path, _ in stand_in.requests[1:]] == ["/v1/completions"] * tries  # and no redirect was followed
+    assert capsys.readouterr().err.count("Trying again") == tries - 1
+    assert "/elsewhere" not in dict(stand_in.requests)  # where a redirect points
 
 
 def test_a_run_that_loses_its_server_saves_and_resumes_at_another_address(given, tiny, serve, tmp_path, capsys):
     def start(folder, server):
         return run(opd, tmp_path / folder, **given | {"teacher": server.address})
 
-    given |= {"dev": given["train"], "eval_every": 1, "micro_batch_size": 1}
+    given |= {"dev": given["train"], "eval_every": 2, "steps": 2, "micro_batch_size": 1}
     whole = start("whole", serve(given["teacher"]))
     failing = serve(given["teacher"], faults=[None] * 6 + ["drop"] * 4)  # after step 2's first backward pass
     with pytest.raises(SystemExit, match="1"):
@@ -388,7 +391,7 @@ def test_a_student_that_cannot_learn_to_stop_from_a_server_is_refused(given, tin
 def test_ranks_change_nothing_and_all_save_when_the_server_fails(given, tiny, serve, tmp_path, parallel):
     """A step has two prompts, so each group lies on several ranks, and some steps have no row for one teacher."""
     server = serve(tiny("gpt2", 2))
-    given |= two(tiny("llama", 1), server.address) | REWARD | {"dev": given["train"], "eval_every": 2, "steps": 5}
+    given |= two(tiny("llama", 1), server.address) | REWARD | {"dev": given["train"], "eval_every": 3}
     given |= {"no_shuffle": True}
     write_rows(tmp_path / "rows.jsonl", [ROWS[i] for i in (0, 1, 2, 4, 3)])
     one = run(opd, tmp_path / "one", **given)

@@ -232,8 +232,7 @@ class Server:
         """What `read` makes of the reply. http.client follows no redirect and no proxy, so rows go nowhere else."""
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
         content = json.dumps(body | {"model": self.alias}) if body else None
-        for seconds in (0, *RETRY_SECONDS):
-            time.sleep(seconds)
+        for seconds in (*RETRY_SECONDS, None):
             try:
                 url = urlsplit(self.address + path)
                 connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
@@ -244,22 +243,27 @@ class Server:
                 if reply.status == 200:
                     return read(json.loads(text))
                 problem = f"HTTP {reply.status} {'(see VLLM_API_KEY)' if reply.status == 401 else text}"
-                if reply.status < 500 and reply.status not in (408, 429):  # Asking again would change nothing.
-                    break
+                may_pass = reply.status >= 500 or reply.status in (408, 429)
             except (OSError, HTTPException) as error:
                 problem = f"{error!r} (see --server-timeout)" if isinstance(error, TimeoutError) else repr(error)
+                may_pass = True
             except (ValueError, LookupError, TypeError) as error:
                 problem = f"the reply is not what a vLLM server should give: {error!r}"
+                may_pass = False
+            problem = problem.replace(self.key, "[key]") if self.key else problem
+            problem = f"the teacher at {self.address} failed on {path}: {problem[:400]}"
+            if seconds is None or not may_pass:
                 break
-        problem = problem.replace(self.key, "[key]") if self.key else problem
-        raise ServerError(f"the teacher at {self.address} failed on {path}: {problem[:400]}")
+            common.warn(f"{problem}. Trying again in {seconds} seconds.")
+            time.sleep(seconds)
+        raise ServerError(problem)
 
     def pair(self, student: common.Model, source: str | None, args: Args) -> None:
         """As `common.pair_models`, from the teacher's tokenizer alone, so that its weights may be in any format."""
-        trusted = args.changed(trust_remote_code=args.trust_remote_code and bool(source))  # Run no code that it names.
-        source = source or self.name
+        if not source:  # The user's trust doesn't extend to a repository that only the server has named.
+            source, args = self.name, args.changed(trust_remote_code=False)
         try:
-            self.tokens = common.Tokens(source, source, trusted, trained=False)
+            self.tokens = common.Tokens(source, source, args, trained=False)
         except common.Mistake:
             raise common.Mistake(f"can't load the tokenizer of {source} here; give --served-tokenizer") from None
         tokenizer = self.tokens.tokenizer
@@ -283,7 +287,7 @@ class Server:
         rows = []
         for example in batch.examples if batch.answer_tokens else ():
             theirs = self.in_own_template(example)
-            end = self.tokens.end_token(theirs)  # It may rule out the student's stop token, and yet want to stop.
+            end = self.tokens.end_token(theirs)  # in place of the student's stop token, which it may never use
             rows.append((theirs.prompt, [end if token in self.student.stop_ids else token for token in example.answer]))
         shares = common.gather(rows)
         found = common.on_rank_zero(lambda: [self.log_probs(share) if share else [] for share in shares])
@@ -307,7 +311,7 @@ class Server:
 
     @torch.no_grad()
     def check_can_stop(self) -> None:
-        """As `common.check_can_stop`, at the end of one plainly finished answer."""
+        """As `common.check_can_stop`, which needs logits, but at the end of one plainly finished answer."""
         row = {"instruction": "What is the capital of France?", "output": "The capital of France is Paris."}
         (example,) = common.Encoder(self.student, common.DataArgs())(row, False, Counter())
         batch = common.Batch([example])
@@ -390,6 +394,7 @@ def pair_teachers(student: common.Model, models: list[common.Model], servers: di
 def check_can_stop(
     student: common.Model, models: Iterable[common.Model], servers: Iterable[Server], train: common.Split, args: Args
 ) -> None:
+    """Refuse a student that hardly ever stops where a teacher does, since reverse KL could never teach it to."""
     for model in models:
         student.args = args.changed(teacher=model.name)  # for the command that a refusal gives
         common.check_can_stop(student, model, train)
@@ -407,7 +412,7 @@ def check_rows(train: common.Split, student: common.Model, servers: dict[str, Se
         where = f"row {example.index + 1:,} of --train"
         if name not in known:
             raise common.Mistake(f"{where} has {name!r} in {args.teacher_column!r}, but --teacher has {list(known)}")
-        if server := servers.get(name):  # It also generates one token.
+        if server := servers.get(name):  # vLLM needs room to generate one more token.
             needed = len(server.in_own_template(example).prompt) + student.sampling_limit(example) + 1
             if needed > server.context:
                 problem = f"{where} may need {needed:,} tokens, but {server.address} takes {server.context:,}"
