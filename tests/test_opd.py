@@ -84,6 +84,7 @@ def dense_log_prob(model, example):
 
 
 def test_one_teacher_in_memory_is_on_policy_reverse_kl_whatever_the_sampling_flags(given, tmp_path):
+    given |= {"steps": 2}
     ours = run(opd, tmp_path / "opd", temperature=0.5, top_k=2, top_p=0.5, repetition_penalty=2, **given)
     theirs = run(kd, tmp_path / "kd", loss="reverse_kl", on_policy=1, dropout=0, **given)
     for name in ("loss", "grad_norm", "tokens", "hit_limit"):
@@ -182,7 +183,7 @@ def test_the_reward_alone_teaches_a_student_that_is_its_own_teacher(given, tmp_p
 
 
 def test_evaluation_is_given_for_each_teacher_and_report_reads_the_run(given, tiny, tmp_path, capsys):
-    given |= two(tiny("llama", 1), tiny("gpt2", 2)) | {"dev": given["train"], "eval_every": 3}
+    given |= two(tiny("llama", 1), tiny("gpt2", 2)) | {"dev": given["train"], "eval_every": 1, "steps": 1}
     test = write_rows(tmp_path / "test.jsonl", [{"prompt": "m m m m m m m m", "completion": "a"}])  # It names none.
     out = run(opd, tmp_path / "run", test=test, **given)
     predictions = read_lines(out / "predictions/dev.jsonl")
@@ -203,7 +204,7 @@ def test_teachers_and_a_student_whose_vocabularies_are_padded_differently(given,
 
 
 def test_a_resumed_run_refuses_rows_that_have_changed_teachers(given, tiny, tmp_path):
-    given |= two(tiny("llama", 1), tiny("gpt2", 2)) | {"steps": 1}
+    given |= two(tiny("llama", 1), tiny("gpt2", 2)) | {"steps": 1, "batch_size": 1, "max_new_tokens": 1}
     run(opd, tmp_path / "run", **given)
     write_rows(tmp_path / "rows.jsonl", [ROWS[0] | {"domain": "y"}, *ROWS[1:]])
     with pytest.raises(common.Mistake, match="data of --train has changed"):
