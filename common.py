@@ -184,7 +184,8 @@ class Model(Tokens):
         )
         wait_for_ranks()
         if any(weight.requires_grad for weight in self.weights.values()) and not isinstance(wrapped, FSDPModule):
-            self._scheduler.probe()  # Now, and not at the first evaluation.
+            with self._scheduler.open():  # This probes decoding now, and not at the first evaluation.
+                pass
         if isinstance(wrapped, DistributedDataParallel):
             # DDP lays out its buckets anew after one pass. Spend it now, so that a resumed step sums in the same order.
             chunked(lambda logits: {"loss": logits.sum(-1)}, self(Batch([])))["loss"].backward()
@@ -425,7 +426,9 @@ def check_can_stop(student: Model, teacher: Model, train: Split) -> None:
     # A wordy chat model also stops far less often than its teacher, but it doesn't rule out the teacher's stop token.
     if theirs > 0.1 and ours < theirs / 5 and (on_teachers_token**weights).prod() < 1e-4:
         shared = {field.name for kind in (DataArgs, ModelArgs) for field in fields(kind)}
-        command = as_command_line(args, ["teacher", "student", *sorted(shared & args.given)])
+        command = as_command_line(
+            args.changed(teacher=teacher.name), ["teacher", "student", *sorted(shared & args.given)]
+        )
         raise Mistake(
             f"the student can't learn to stop with this loss: where an answer ends, it stops with probability "
             f"{ours:.1g}, and the teacher with {theirs:.2f}. Warm it up with forward KL, and then give "

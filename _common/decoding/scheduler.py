@@ -56,20 +56,15 @@ class Scheduler:
         try:
             if self._copy.fill():
                 self._graphs = None
-            if not self.way and not runs(self._copy.net):  # NLLB's positions, for one, stay in float32.
-                self._copy.refill_in(torch.float32)
-            self.way = self.way or choose_decoding(self._copy.net, self._name, self._compile)
             with torch.no_grad():
+                if not self.way and objection_to(lambda: self._copy.net(Batch(PROBES[:1]))):
+                    self._copy.refill_in(torch.float32)  # NLLB's positions, for one, stay in float32.
+                self.way = self.way or choose_decoding(self._copy.net, self._name, self._compile)
                 yield
         finally:
             if not self._fits_beside_training():
                 self._graphs = None
                 self._copy.empty()
-
-    def probe(self) -> None:
-        """Find the way to decode, which the first opening does."""
-        with self.open():
-            pass
 
     def _held(self) -> int:
         return self._copy.nbytes + (self._graphs.cache.nbytes if self._graphs else 0)
@@ -144,13 +139,6 @@ class Decoding:
     flash: bool = False  # over the cache
 
 
-@torch.no_grad()
-def runs(net: Network) -> bool:
-    """Whether a copy's forward pass works at all, with its weights in the type that they have."""
-    return objection_to(lambda: net(Batch(PROBES[:1]))) is None
-
-
-@torch.no_grad()
 def choose_decoding(net: Network, name: str, compile: bool) -> Decoding:
     """The fastest way that works. `net` is the copy that will decode, and is left on the paths that this way needs."""
     paths = net.paths

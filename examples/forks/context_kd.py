@@ -10,8 +10,6 @@ arXiv 2601.19897) and OPSD (Zhao et al., arXiv 2601.18734).
     torchrun --nproc_per_node 8 context_kd.py --student MODEL --train rows.jsonl --teacher-system "Answer in French."
 
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
-Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
-computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
 import copy

@@ -9,8 +9,6 @@ With q the student's next-token distribution:
     torchrun --nproc_per_node 8 cross_tokenizer.py --teacher TEACHER --student STUDENT --train rows.jsonl
 
 Shapes: B rows, N the student's answer positions, V its vocabulary and W the teacher's. s is [N, V], and t [N, W].
-Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
-computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
 import math

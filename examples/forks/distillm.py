@@ -11,8 +11,6 @@ With p the teacher's next-token distribution and q the student's:
     torchrun --nproc_per_node 8 distillm.py --teacher TEACHER --student STUDENT --train rows.jsonl --method distillm2
 
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
-Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
-computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
 import math

@@ -11,8 +11,6 @@ likelier the teacher p finds the rest of the answer than the student q does. Tra
     torchrun --nproc_per_node 8 minillm.py --teacher TEACHER --student STUDENT --train rows.jsonl --batch-size 64
 
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
-Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
-computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
 import math

@@ -11,8 +11,6 @@ its KL is estimated from the sampled token.
         --teacher maths=FOLDER code=http://localhost:8000 --teacher-column domain --reward-weight 1
 
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
-Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
-computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
 import json
@@ -28,7 +26,6 @@ from functools import cached_property, partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from itertools import chain
 from operator import itemgetter
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
@@ -36,9 +33,6 @@ from urllib.parse import urlsplit
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
 try:  # the common.py beside this file, or else the installed one, so that a fork is one file
     from common import plainkd_common as common
@@ -343,10 +337,13 @@ def main(args: Args) -> None:
         run.begin(data, student, *models.values(), rows=rows)
 
         for model in (*models.values(), student):
-            load(model, args)
+            model.load()
         if data.train:
             common.show_example(data.train[0].with_answer([]), student.tokenizer)
-            check_can_stop(student, models.values(), servers.values(), data.train, args)
+            for model in models.values():
+                common.check_can_stop(student, model, data.train)
+            for server in servers.values():
+                server.check_can_stop()
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
         if data.dev and run.needs_baselines:
@@ -369,7 +366,7 @@ def main(args: Args) -> None:
         run.save_final(student.save)
 
         if data.tests and run.best:
-            load(student, args, run.best)
+            student.load(run.best)
         for name, split in data.tests.items():
             run.report_test(name, *evaluate(student, split, args))
         run.finish()
@@ -389,18 +386,6 @@ def pair_teachers(student: common.Model, models: list[common.Model], servers: di
     for model in models:
         model.width = student.width
         student.reserved_per_turn = max(student.reserved_per_turn, model.reserved_per_turn)
-
-
-def check_can_stop(
-    student: common.Model, models: Iterable[common.Model], servers: Iterable[Server], train: common.Split, args: Args
-) -> None:
-    """Refuse a student that hardly ever stops where a teacher does, since reverse KL could never teach it to."""
-    for model in models:
-        student.args = args.changed(teacher=model.name)  # for the command that a refusal gives
-        common.check_can_stop(student, model, train)
-    student.args = args
-    for server in servers:
-        server.check_can_stop()
 
 
 def check_rows(train: common.Split, student: common.Model, servers: dict[str, Server], args: Args) -> str:
@@ -446,7 +431,7 @@ def evaluate(
     return scores, predictions
 
 
-# --- The same in every script: sampling, the optimizer, and DDP or FSDP ---
+# --- The same in every script: sampling and the optimizer ---
 
 
 def pick(logits: Tensor, history: Tensor, uniform: Tensor, args: Args) -> Tensor:
@@ -549,23 +534,6 @@ def update(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, lr: f
     scaler.update()
     optimizer.zero_grad()
     return norm.item()
-
-
-def load(model: common.Model, args: Args, folder: Path | None = None) -> None:
-    """Read a model's weights and spread them over the ranks. Those of a saved `folder` are only evaluated."""
-    net = model.read(folder, for_fsdp=args.parallel == "fsdp")
-    if args.parallel == "fsdp":  # Each rank keeps a shard of every layer, and gathers the layer for a pass through it.
-        mesh = init_device_mesh(common.device().type, (common.world_size(),))
-        precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        offload = CPUOffloadPolicy(pin_memory=torch.cuda.is_available()) if args.cpu_offload else OffloadPolicy()
-        for block in common.receive_blocks(net):
-            reshard = block is not net  # The root holds the head, which `chunked` needs after the forward pass.
-            fully_shard(block, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=reshard)
-        model.use(net)
-    elif model.trained and not folder and common.world_size() > 1:  # Each rank keeps a copy.
-        model.use(DistributedDataParallel(net, gradient_as_bucket_view=True))
-    else:
-        model.use(net)
 
 
 if __name__ == "__main__":

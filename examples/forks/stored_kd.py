@@ -10,8 +10,6 @@ The first command writes the store, lets the teacher go, and trains. Later ones 
     torchrun --nproc_per_node 8 stored_kd.py --teacher TEACHER --store scores --student STUDENT --train rows.jsonl
 
 Shapes: B rows, N scored positions, V vocabulary. t and s are the teacher's and the student's logits.
-Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
-computes them a few positions at a time, and gives the sum over the positions of each value that f returns.
 """
 
 import gc

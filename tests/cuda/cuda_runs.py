@@ -63,6 +63,7 @@ def case(script, families, dtype, ranks, **flags):
         case("rank_ft", "t5", "fp16", 2),
         case("examples.forks.context_kd", "llama llama", "bf16", 2, **FSDP, max_teacher_prompt_length=16),
         case("examples.forks.minillm", "qwen3 llama", "bf16", 2, **FSDP, round_batches=2, ratio_clip=1),
+        case("examples.forks.opd", "qwen3 llama", "bf16", 1),
         case("examples.forks.distillm", "llama gpt2", "fp16", 1, method="distillm2"),
     ],
 )
