@@ -159,7 +159,7 @@ def test_files_saved_anew_give_the_same_table_and_a_cut_one_is_refused(made, sho
     path.write_text(path.read_text()[:-20])
     with pytest.raises(SystemExit, match="2"):
         shown(tmp_path / "c/kd")
-    assert "cut short" in capsys.readouterr().err
+    assert "truncated" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("stored", ["NaN", "null"])
@@ -289,7 +289,7 @@ def test_latex_tables_fit_an_article(latex_tables, tmp_path):
         ([ROOT / "docs"], "docs is not a whole run"),
         (["--baseline", "none"], "--baseline none: give one of the rows, kd"),
         (["--metric", "bleu"], "my set has no bleu, only count, loss, divergence, rougeL"),
-        (["--splits", "other"], "--splits other: the runs were scored on dev, my set"),
+        (["--splits", "other"], "--splits other: the runs were evaluated on dev, my set"),
         (["--by", "category"], "--by category"),
         (["--plot", "curves.png"], "no training steps"),
         (["--plot", "curves.png", "--curves", "los"], "--curves los: no run's metrics.jsonl has it"),
@@ -697,9 +697,24 @@ def test_teachers_have_short_names_and_unlike_scores_are_not_averaged(made, draw
     assert [line.get_ydata()[0] for line in axes.lines[2:]] == [30, 50]
 
 
-def test_the_legend_drops_the_start_that_long_names_share(made, drawn):
-    runs = [made(f"dolly-gpt2-medium-{loss}", [[1]], lines_of=training([2, 1])) for loss in ("skew_kl", "sft")]
-    assert [text.get_text() for text in drawn(*runs).legends[0].get_texts()] == ["skew_kl", "sft"]
+def test_teachers_at_the_same_level_share_a_label(made, drawn):
+    lines = [{"split": "dev/teacher", "step": 0, "rougeL": 30}, {"split": "dev", "step": 1, "rougeL": 5}]
+    (axes,) = drawn(made("a", [[1]], lines_of=lines), made("b", [[1]], lines_of=lines, temperature=0)).axes
+    assert [text.get_text() for text in axes.texts] == ["teacher for a, b"]
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["dolly-gpt2-medium-skew_kl", "dolly-gpt2-medium-sft"], ["skew_kl", "sft"]),
+        (["dolly-skew_kl-gpt2-lr1e-4", "dolly-reverse_kl-gpt2-lr1e-4"], ["skew_kl", "reverse_kl"]),
+        (["sft-49aa84e9", "kd-460d9f2c", "kd-83231e04"], ["sft", "kd-460d9f2c", "kd-83231e04"]),
+        (["sft", "sft-49aa84e9"], ["sft", "sft-49aa84e9"]),
+    ],
+)
+def test_the_legend_has_short_names_that_still_differ(made, drawn, names, labels):
+    runs = [made(name, [[1]], lines_of=training([2, 1])) for name in names]
+    assert [text.get_text() for text in drawn(*runs).legends[0].get_texts()] == labels
 
 
 def test_lines_differ_without_colour_and_different_losses_are_called_so(made, drawn):

@@ -49,7 +49,7 @@ _NO_FLAGS = DataArgs()
 class Reading:
     """What a row says."""
 
-    standard: Row  # the prompt, and the fields that weigh, group or judge the answer
+    standard: Row  # the prompt, and the fields that weight, group or check the answer
     answers: list[str] = field(default_factory=list)
     reply: Row = field(default_factory=dict)  # a conversation's last turn, which may hold more than its text
     read: set[str] = field(default_factory=set)  # the names of the fields that went into these
@@ -98,7 +98,7 @@ def read_row(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
 
 
 def unread_fields(reading: Reading, columns: Row, args: DataArgs) -> list[str]:
-    """Those of a row's other fields, and of its turns', that hold a part of the task. A format string settles that."""
+    """The fields that look like part of the task but would not reach the model. A format string may leave any out."""
     names = set()
     if not template_fields(args.template) and "formatted" not in columns:
         names |= _PARTS_OF_A_PROMPT
@@ -154,7 +154,10 @@ def _turns_before_answer(row: Row) -> list[tuple[str, Any]]:
 
 def _read_layout(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
     if template_fields(args.template):
-        return _read_format_string(row, args, needs_answer)
+        reading = Reading({"prompt": fill_template(args.template, row)})
+        names = [name for name in _ANY_ANSWER if name not in template_fields(args.template)]
+        _read_answers(reading, row, names, args, needs_answer)
+        return reading
     for name in ("messages", "conversations"):
         if row.get(name):
             return _read_conversation(row, args, messages.read_turns(row[name]), {name})
@@ -220,13 +223,6 @@ def _read_answers(reading: Reading, row: Row, names: Sequence[str], args: DataAr
 # --- The readers ---
 
 
-def _read_format_string(row: Row, args: DataArgs, needs_answer: bool) -> Reading:
-    reading = Reading({"prompt": fill_template(args.template, row)})
-    names = [name for name in _ANY_ANSWER if name not in template_fields(args.template)]
-    _read_answers(reading, row, names, args, needs_answer)
-    return reading
-
-
 def _read_text(row: Row, args: DataArgs) -> Reading:
     if args.labels or "text" not in (template_fields(args.target) or ["text"]):
         raise Mistake("a row of `text` has no prompt for --target or --labels to answer; add --template '{text}'")
@@ -284,7 +280,7 @@ def _has_value(row: Row) -> bool:
 
 
 def _read_chain_of_thought(row: Row, name: str, args: DataArgs, needs_answer: bool) -> Reading:
-    """The reasoning is learnt, and the value at its end is judged."""
+    """The model is trained on the reasoning, and evaluated on the final value."""
     style = "instruction" if args.template == "auto" else args.template
     reading = _read_question(row | {"asks_for_value": True}, name, style)
     if template_fields(args.target):

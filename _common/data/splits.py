@@ -87,11 +87,6 @@ class Data(NamedTuple):
     tests: dict[str, Split]
 
 
-def load_split(name: str, sources: Sequence[str], encode: Encode, args: DataArgs, scratch: Path) -> Split:
-    """Tokenise rows once, on rank 0. `name` is train, dev or test; only training may drop a prompt."""
-    return _load(name, sources, encode, args, scratch)
-
-
 def load_data(args: Args, encode: Encode, scratch: Path, sample: str = "instructions.jsonl") -> Data:
     """Every split that the flags name. `sample` is the bundled file that stands in where they name none.
 
@@ -149,7 +144,7 @@ def _check_row_flags(args: Args, train: Sequence[str]) -> None:
     refuse(f"--columns: no row has the field {min(unseen)!r}", args)
 
 
-def _load(
+def load_split(
     name: str,
     sources: Sequence[str],
     encode: Encode,
@@ -159,8 +154,9 @@ def _load(
     chosen_by: Any = (),
     split: str = "",
 ) -> Split:
-    """`choose` gives a mask over the rows of the sources, and `chosen_by` is all else that it depends on.
+    """Tokenise rows once, on rank 0. `name` is train, dev or test; only training may drop a prompt.
 
+    `choose` gives a mask of the rows to use, and `chosen_by` is whatever else it depends on, for the cache's key.
     `split` is the one to read from a data set, if that isn't `name`.
     """
     split = _HUB_SPLITS[split or name]
@@ -196,7 +192,7 @@ def _load(
 
 
 def _sampling_limit(table: datasets.Dataset, args: DataArgs) -> int:
-    """Twice the length that 99% of the references keep within. It depends on no other split, and on no script."""
+    """The most tokens to sample: twice the 99th percentile of this split's reference lengths, in every script."""
     if args.max_new_tokens < UNLIMITED and not args.has_sampling_limit:
         return args.max_new_tokens
     lengths = table.data.column("answer_tokens").to_numpy()
@@ -208,7 +204,7 @@ def _sampling_limit(table: datasets.Dataset, args: DataArgs) -> int:
 
 
 def _hashes_so_far(texts: Iterable[str]) -> list[int]:
-    """Of the first text, of the first two, and so on."""
+    """The hash of the first text, of the first two, and so on."""
     digest = hashlib.blake2b(digest_size=8)
     hashes = []
     for text in texts:
@@ -218,7 +214,7 @@ def _hashes_so_far(texts: Iterable[str]) -> list[int]:
 
 
 class _Hashes(NamedTuple):
-    """Of a file's rows."""
+    """Hashes of a file's rows."""
 
     prompts: np.ndarray  # of each row, before its last reply
     values: np.ndarray  # of each row's fields
@@ -232,13 +228,13 @@ class _Splitter:
     def __init__(self, args: Args, train: Sequence[str], encode: Encode, scratch: Path) -> None:
         self._args = args
         self._train = train
-        self._load = partial(_load, encode=encode, args=args, scratch=scratch)
+        self._load = partial(load_split, encode=encode, args=args, scratch=scratch)
         self._train_files = all_files(train)
         self._evaluated = [(file, "test") for file in all_files(args.test, "test")]
         self._evaluated += [(file, "validation") for file in all_files(filter(None, [args.dev]), "validation")]
 
     def _is_trained_on(self, file: str) -> bool:
-        """A file that --train names too is taken as meant, but not one that its folder or glob happens to hold."""
+        """Whether --train names this very file, which is then on purpose. A folder or glob may hold it by accident."""
         return Path(file).is_file() and os.path.realpath(file) in map(os.path.realpath, self._train)
 
     def _hashes(self, file: str, split: str) -> _Hashes:
@@ -246,7 +242,8 @@ class _Splitter:
         for number, (_, row) in enumerate(with_progress(read_rows([file], self._args, split), "reading rows")):
             so_far = _hashes_so_far(prompt_parts(row, self._args))
             prompts.append(so_far[-1])
-            values.extend(_hashes_so_far([" ".join(sorted(filter(None, map(_text, row.values()))))]))
+            texts = [str(value).strip() for value in row.values() if value is not None]
+            values.extend(_hashes_so_far([" ".join(sorted(filter(None, texts)))]))
             answered.extend(so_far)
             rows.extend([number] * len(so_far))
         return _Hashes(*(np.array(column, np.int64) for column in (prompts, values, answered, rows)))
@@ -256,7 +253,7 @@ class _Splitter:
         return [self._hashes(file, "train") for file in self._train_files]
 
     def _answers_any(self, prompts: Sequence[int]) -> np.ndarray:
-        """Of each training row, whether it answers one of these prompts, in its last turn or an earlier one."""
+        """For each training row, whether it answers one of these prompts, in its last turn or an earlier one."""
         answering = [(file, file.rows[np.isin(file.answered, prompts)]) for file in self._train_hashes]
         return np.concatenate([np.isin(np.arange(len(file.prompts)), rows) for file, rows in answering])
 
@@ -330,7 +327,3 @@ class _Splitter:
             return ~seen
 
         return self._load(name, [source], choose=unseen, chosen_by=None)
-
-
-def _text(value: Any) -> str:
-    return "" if value is None else str(value).strip()

@@ -1,6 +1,6 @@
 """Whether a chain of thought or a program ended in the right value.
 
-A value is read as a person would read it. With `paper`, the cruder rules of ReFT's code hold.
+A value is read as a person would read it. With `paper`, the simpler rules of ReFT's code apply.
 """
 
 import math
@@ -105,7 +105,16 @@ def _is_rounded(text: str, number: float) -> bool:
     return len(significant) >= 2 and abs(value - number) <= half_a_digit * (1 + 1e-9)
 
 
-def _same_number(found: str, reference: str, paper: bool) -> bool:
+def _choice(text: str, paper: bool) -> str:
+    if not paper:
+        text = re.sub(r"^[(\[]?(\w+)[)\]]\.?$", r"\1", _bare(text))  # (B), [B] or B), but not the interval (1, 2]
+    text = re.sub("['\"]", "", text)
+    return text.strip().removesuffix(".").lower()
+
+
+def same_value(found: str, reference: str, as_number: bool, paper: bool = False) -> bool:
+    if not as_number:
+        return _choice(found, paper) == _choice(reference, paper)
     ours = parse_number(found, paper)
     theirs = parse_number(reference, paper)
     if ours is None or theirs is None:
@@ -116,21 +125,8 @@ def _same_number(found: str, reference: str, paper: bool) -> bool:
     return abs(ours - theirs) <= float_error or _is_rounded(found, theirs) or _is_rounded(reference, ours)
 
 
-def _choice(text: str, paper: bool) -> str:
-    if not paper:
-        text = re.sub(r"^[(\[]?(\w+)[)\]]\.?$", r"\1", _bare(text))  # (B), [B] or B), but not the interval (1, 2]
-    text = re.sub("['\"]", "", text)
-    return text.strip().removesuffix(".").lower()
-
-
-def same_value(found: str, reference: str, as_number: bool, paper: bool = False) -> bool:
-    if as_number:
-        return _same_number(found, reference, paper)
-    return _choice(found, paper) == _choice(reference, paper)
-
-
 def checks_value(example: Example, args: Any) -> bool:
-    """Whether the example is judged by its value. `args` needs `answer`, `program_seconds` and `paper_scoring`."""
+    """Whether the example is evaluated by its value. `args` needs `answer`, `program_seconds` and `paper_scoring`."""
     if args.answer is None:
         return "value" in example.row
     return args.answer in ("number", "choice", "python")
@@ -181,7 +177,7 @@ def judge(prediction: Prediction, example: Example, args: Any) -> Prediction:
 
 
 def judge_all(predictions: Sequence[Prediction], examples: Sequence[Example], args: Any) -> list[Prediction]:
-    """`judge` for each pair. Programs run side by side."""
+    """`judge` for each pair. Programs run in parallel."""
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         return list(pool.map(partial(judge, args=args), predictions, examples))
 
@@ -226,7 +222,7 @@ def run_program(source: str, seconds: float) -> str | None:
     """
     seconds = min(seconds, 1e9)  # The system's limits take no more.
     command = [sys.executable, "-I", "-c", _RUNNER, str(math.ceil(seconds) + 1)]
-    environment = {}  # so that it sees no one's keys
+    environment = {}  # so that the program can't read API keys from it
     if "LD_LIBRARY_PATH" in os.environ:
         environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
 

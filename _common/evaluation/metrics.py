@@ -6,7 +6,7 @@ import string
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from itertools import chain
 from operator import attrgetter
 from types import SimpleNamespace
@@ -39,7 +39,7 @@ def words(text: str) -> list[str]:
 
 
 def _any_script_words(text: str) -> list[str]:
-    """Letters, their marks and numbers make words, and all else parts them."""
+    """A word is a run of letters, combining marks and digits, in any script."""
     text = unicodedata.normalize("NFC", text.lower())
     return words("".join(character if unicodedata.category(character)[0] in "LMN" else " " for character in text))
 
@@ -81,34 +81,26 @@ def _normalise(text: str, paper: bool) -> str:
     return " ".join(bare.lower().split())
 
 
-def _accuracy_and_f1(prediction: str, references: list[str], task: str) -> tuple[bool, float]:
-    """BiLD's MultiRC and ReCoRD have rules of their own."""
-    if task == "multirc":
-        lines = set(map(str.strip, prediction.splitlines())) - {""}
-        return lines == set(references), _f1(prediction, " ".join(references))
-    right = prediction in references
-    f1s = [_f1(prediction, reference) for reference in references]
-    if task == "record" and not right:
-        return right, sum(f1s) / len(f1s)
-    return right, max(f1s)
-
-
 def score_text(prediction: str, references: Sequence[str], task: str = "", paper: bool = False) -> Scores:
     """Metrics from 0 to 100 against the best reference. With `paper`, by Super-NaturalInstructions' rules."""
     task = task.lower()
-    if task in ("multirc", "record"):
+    if task in ("multirc", "record"):  # BiLD evaluates these two by rules of their own.
         references = "★".join(references).split("★")
     references = list(map(str.strip, references))
-    right, f1 = _accuracy_and_f1(prediction, references, task)
-    normalise = partial(_normalise, paper=paper)
-    matches = normalise(prediction) in map(normalise, references)
+    right = prediction in references
+    f1s = [_f1(prediction, reference) for reference in references]
+    f1 = sum(f1s) / len(f1s) if task == "record" and not right else max(f1s)
+    if task == "multirc":
+        lines = set(map(str.strip, prediction.splitlines())) - {""}
+        right, f1 = lines == set(references), _f1(prediction, " ".join(references))
+    matches = _normalise(prediction, paper) in [_normalise(reference, paper) for reference in references]
     rouge_l = max(rouge(prediction, reference, paper=paper) for reference in references)
     return {"rougeL": 100.0 * rouge_l, "exact_match": 100.0 * matches, "accuracy": 100.0 * right, "f1": 100.0 * f1}
 
 
 class Prediction(NamedTuple):
     place: int
-    shown: Row  # with the scores, its line in the predictions file
+    shown: Row  # its line in the predictions file, apart from the metrics
     scores: Scores
 
 
@@ -127,7 +119,7 @@ def without_reasoning(text: str) -> str:
 
 
 def predict(example: Example, answer: Sequence[int], model: Tokens, seed: int) -> Prediction:
-    """Decode an answer, and score it if the example has references."""
+    """Decode an answer, and compute its metrics if the example has references."""
     hit_limit = len(answer) >= model.sampling_limit(example) and answer[-1] not in model.stop_ids
     text = model.decode(answer)
     if hit_limit and example.text.endswith(model.template.opened_reasoning) and END_THINK not in text:
@@ -159,7 +151,7 @@ def mean_scores(predictions: Sequence[Prediction]) -> Scores:
     values = defaultdict(list)
     are_programs = 2 * sum("not_run" in prediction.shown for prediction in predictions) > len(predictions)
     for _, shown, scores in predictions:
-        if are_programs:  # The few others would stand for all.
+        if are_programs:  # The accuracy of the few other answers would be taken for that of the whole split.
             scores = without(scores, "accuracy", "no_value")
         elif "not_run" in shown:
             scores = scores | {"accuracy": 0.0, "no_value": 1}

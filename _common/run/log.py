@@ -18,6 +18,7 @@ import torch
 from tqdm import tqdm
 
 from ..data.layouts import GROUP_FIELDS
+from ..data.messages import without
 from ..disk import append_lines, read_lines, write_lines
 from ..distributed import rank, say
 from ..errors import Mistake, blame
@@ -39,20 +40,16 @@ class Log:
     def resume(self, done: int, metrics_bytes: int, baselines: dict[str, Scores]) -> None:
         """Forget the steps after `done`. New baselines are stored together, so that a kill leaves all or none."""
         if done == 0:
-            self._restart(baselines or self.baselines())
+            baselines = baselines or self.baselines()
+            lines = [_line({"split": f"dev/{name}", "step": 0} | scores) for name, scores in baselines.items()]
+            if lines or self._metrics.exists():
+                write_lines(self._metrics, lines)
         elif self._metrics.exists():
             os.truncate(self._metrics, min(metrics_bytes, self.size()))
         if self._samples.exists():
             kept = [record for record in read_lines(self._samples) if record["step"] <= done]
             write_lines(self._samples, map(_line, kept))
             self._last_sampled = kept[-1]["step"] if kept else 0
-
-    def _restart(self, baselines: dict[str, Scores]) -> None:
-        lines = []
-        for name, scores in baselines.items():
-            lines.append(_line({"split": f"dev/{name}", "step": 0} | scores))
-        if lines or self._metrics.exists():
-            write_lines(self._metrics, lines)
 
     def open_trackers(self, args: Args, done: int, cleanup: ExitStack) -> None:
         for name in dict.fromkeys(args.report_to):
@@ -74,7 +71,7 @@ class Log:
             tracker.add_scores(named, step)
 
     def add_samples(self, step: int, total_steps: int, prompts: Iterable[str], answers: Iterable[str]) -> None:
-        """Keep a few, if they are the first in their twentieth of the run."""
+        """Record a few sampled answers, about twenty times in a run."""
         every = max(5, total_steps // 20)
         is_due = (step - 1) // every > (self._last_sampled - 1) // every
         samples = list(islice(zip(prompts, answers, strict=False), _SAMPLES_AT_A_TIME))
@@ -97,14 +94,11 @@ class Log:
 
     def baselines(self) -> dict[str, Scores]:
         records = takewhile(_is_baseline, read_lines(self._metrics))
-        return {record["split"].removeprefix("dev/"): _scores(record) for record in records}
+        return {record["split"].removeprefix("dev/"): stored_scores(record) for record in records}
 
     def last_dev_scores(self) -> Scores:
-        scores: Scores = {}
-        for record in read_lines(self._metrics):
-            if record["split"] == "dev":
-                scores = _scores(record)
-        return scores
+        records = [record for record in read_lines(self._metrics) if record["split"] == "dev"]
+        return stored_scores(records[-1]) if records else {}
 
 
 def holds_only_baselines(out: Path) -> bool:
@@ -113,26 +107,17 @@ def holds_only_baselines(out: Path) -> bool:
 
 
 def with_nulls(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
-    if isinstance(value, dict):
-        return {key: with_nulls(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(with_nulls, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
+    """The value with None in place of NaN and infinity, which JSON doesn't have."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
 def _is_baseline(record: Row) -> bool:
     return record["split"].startswith("dev/")
 
 
-def _scores(record: Row) -> Scores:
-    scores = {}
-    for name, value in record.items():
-        if name not in ("split", "step"):
-            scores[name] = math.nan if value is None else value
-    return scores
+def stored_scores(record: Row) -> Scores:
+    """The metrics of a stored record, in which null stands for a value that wasn't finite."""
+    return {name: math.nan if value is None else value for name, value in without(record, "split", "step").items()}
 
 
 def _line(record: Row) -> str:
@@ -181,9 +166,8 @@ def _wandb(folder: Path, args: Args, done: int) -> Iterator[Tracker]:
 
     def add_scores(scores: Scores, step: int) -> None:
         groups = "|".join(GROUP_FIELDS)  # A group's name is text from the rows.
-        run.log(
-            {name: value for name, value in scores.items() if not re.search(f"/({groups})/", name)} | {"step": step}
-        )
+        overall = {name: value for name, value in scores.items() if not re.search(f"/({groups})/", name)}
+        run.log(overall | {"step": step})
 
     flags = {}
     for name, hint in get_type_hints(type(args)).items():
@@ -258,7 +242,8 @@ def peak_gib() -> float:
 
 
 def show_scores(label: str, scores: Scores) -> None:
-    parts = [f"{name} {scores[name]:.5g}" for name in _headline(scores)]
+    """The metrics of a whole split. Those of its groups of rows have a slash in their names."""
+    parts = [f"{name} {value:.5g}" for name, value in scores.items() if "/" not in name]
     say(f"{label}: {', '.join(parts)}")
 
 
@@ -267,7 +252,7 @@ def show_answer(prompt: str, answer: str) -> None:
 
 
 def show_answers(predictions: Sequence[Prediction]) -> None:
-    """Those to the first three rows. A row has one for each seed, and a ranked document has none."""
+    """Print one answer to each of the first three rows. A ranked document has no answer."""
     firsts: dict[int, Row] = {}
     for place, shown, _ in predictions:
         if "prediction" in shown and len(firsts) < 3:
@@ -277,9 +262,9 @@ def show_answers(predictions: Sequence[Prediction]) -> None:
 
 
 def show_comparison(baselines: dict[str, Scores], result: Scores) -> None:
-    """A table of dev scores, with a column for each model."""
+    """A table of dev metrics, with a column for each model."""
     models = {"untrained": {}, "trained": result} | baselines
-    names = [name for name in _headline(result) if name != "count"]
+    names = [name for name in result if "/" not in name and name != "count"]
     columns = [["dev", *names]]
     for model, scores in models.items():
         if scores:
@@ -297,13 +282,8 @@ def show_ending(results: dict[str, Scores], path: Path, model: Path | None) -> N
         undefined += [f"{name} on {split}" for name, value in scores.items() if not math.isfinite(value)]
     verdict = f"Ended with no finite value for {', '.join(undefined)}." if undefined else "Done."
     if model is None:
-        say(f"{verdict} Nothing was trained and no model was saved. The scores are in {path}.")
+        say(f"{verdict} Nothing was trained and no model was saved. The metrics are in {path}.")
     elif results:
-        say(f"{verdict} The model is in {model}, the scores in {path}.")
+        say(f"{verdict} The model is in {model}, the metrics in {path}.")
     else:
         say(f"{verdict} The model is in {model}. Nothing was evaluated.")
-
-
-def _headline(scores: Scores) -> list[str]:
-    """The names of scores over a whole split. Those of its parts have a slash."""
-    return [name for name in scores if "/" not in name]
