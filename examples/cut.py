@@ -3,7 +3,7 @@
     python examples/cut.py --teacher runs/teacher/best --layers 6 --out models/student
 
 After DistilBART (Shleifer and Rush, arXiv 2010.13002). The student must then be trained, on references at first.
-Where the teacher has a small pretrained sibling, that is the better student. See docs/cut.md.
+Where the teacher has a small pretrained sibling, that is the better student. See docs/distillation.md.
 """
 
 import argparse

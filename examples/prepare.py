@@ -3,7 +3,7 @@
     python examples/prepare.py arc ARC-Easy-Train.jsonl --out data/arc/train.jsonl
     python examples/prepare.py super-ni tasks --splits splits/default --out data/super_ni
 
-docs/prepare.md lists every set, its native layout and the rows that it becomes.
+docs/recipes.md lists every set, its native fields and the flags to train on it.
 """
 
 import argparse

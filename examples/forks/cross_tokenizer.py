@@ -360,7 +360,7 @@ def _check_readable(teacher: Teacher, train: common.Split) -> None:
     skipped = len(answered) - len(teacher.pair(answered))
     if skipped > len(answered) / 2:
         problem = (
-            f"the teacher can't read {skipped} of {len(answered)} references, for a cause in docs/cross_tokenizer.md"
+            f"the teacher can't read {skipped} of {len(answered)} references, for a cause in docs/more-methods.md"
         )
         raise common.Mistake(f"{problem}. Go through text, with kd.py --seqkd")
 

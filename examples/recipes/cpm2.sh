@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # CPM-2's generation and ranking (Zhang et al., arXiv 2106.10715): summaries on LCSTS, with the whole model and with a
-# prompt alone, and ranking on Sogou-Log. docs/seq2seq_ft.md has the flags of its other tasks.
+# prompt alone, and ranking on Sogou-Log. docs/recipes.md has the flags of its other tasks.
 #
 # Data: both sets are in the CUGE benchmark (cuge.baai.ac.cn). Save them as lcsts/train.jsonl, lcsts/dev.jsonl,
 # sogou-log/train.jsonl and sogou-log/dev.jsonl. The dev files are scored, and best/ is picked on held-out rows.
