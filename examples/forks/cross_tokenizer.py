@@ -359,9 +359,7 @@ def _check_readable(teacher: Teacher, train: common.Split) -> None:
     answered = [example for example in examples if example.answer]
     skipped = len(answered) - len(teacher.pair(answered))
     if skipped > len(answered) / 2:
-        problem = (
-            f"the teacher can't read {skipped} of {len(answered)} references, for a cause in docs/more-methods.md"
-        )
+        problem = f"the teacher can't read {skipped} of {len(answered)} references, for a cause in docs/more-methods.md"
         raise common.Mistake(f"{problem}. Go through text, with kd.py --seqkd")
 
 
