@@ -94,8 +94,7 @@ def context(data):
 
 
 def stored(data):
-    _, column, paths = small(data)
-    return ["sft", "live", "stored", "stored-jsd"], column, paths
+    return ["sft", "live", "stored", "stored-jsd"], "test rougeL", trial(data)[2]
 
 
 def distilbart(data):
