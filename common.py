@@ -141,9 +141,9 @@ class Model(Tokens):
         with blame(name):
             loading.check(self, self.config)
             self.context, self._rescaled_after = loading.length_limits(self, self.config, prefix_length)
+            if args.check:  # Weights that have shapes and no values, to be counted.
+                self._list_weights(loading.sketch_network(name, self, self.config, self.dtype, trained, fp32))
         self._alone_from = self._rescaled_after  # which a teacher may lower
-        if args.check:  # Weights that have shapes and no values, to be counted.
-            self._list_weights(loading.sketch_network(self, self.config, self.dtype, fp32))
 
     def read(self, folder: Path | None = None, for_fsdp: bool = False) -> Network:
         """The network, to be wrapped and given to `use`. Given a `folder` that `save` wrote, it is only to evaluate.
@@ -164,11 +164,8 @@ class Model(Tokens):
             return net
         if not dist.is_initialized():
             join_ranks(store=dist.HashStore(), rank=0, world_size=1)
-        if folder and self.args.trust_remote_code:  # The structure will name classes in the folder's copy of the code.
-            loading.import_code(name, self.args)
+        loading.import_code(name, self.args)
         net, self._structure = read_on_rank_zero(lambda: read_onto(torch.device("cpu")))
-        if rank() > 0:  # transformers learns which outputs a model can give, such as its router's, by building one.
-            loading.sketch_network(self, self.config, self.dtype)
         return net
 
     def use(self, wrapped: nn.Module) -> None:
@@ -415,7 +412,7 @@ def check_can_stop(student: Model, teacher: Model, train: Split) -> None:
     ended = [example for example in examples if example.answer[-1:] and example.answer[-1] in student.stop_ids]
     source = "" if ended else " --seqkd --kd-ratio 1"
     chances = []  # at each answer's end
-    for example in ended or _easy_question(student):
+    for example in ended or easy_question(student):
         batch = Batch([example.with_answer(example.answer)])
         p, q = (model.head(model(batch).hidden[-1:])[0].softmax(-1).cpu() for model in (teacher, student))
         token = teacher.end_token(example)
@@ -436,7 +433,7 @@ def check_can_stop(student: Model, teacher: Model, train: Split) -> None:
         )
 
 
-def _easy_question(model: Model) -> list[Example]:
+def easy_question(model: Model) -> list[Example]:
     """An answer that has plainly ended, for rows that have none. A format string gets the question in each field."""
     question, answer = "What is the capital of France?", "The capital of France is Paris."
     row, args = {"instruction": question, "output": answer}, DataArgs()

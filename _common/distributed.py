@@ -60,27 +60,18 @@ def device() -> torch.device:
 
 def prepare_device() -> None:
     """Refuse a GPU that this torch can't use, and choose the kernels that suit us."""
-    if torch.cuda.device_count() and (problem := _why_gpu_is_unusable()):
+    try:
+        torch.ones(1, device="cuda" if torch.cuda.device_count() else "cpu")
+    except RuntimeError as error:
         raise Mistake(
-            f"there is a GPU, but {problem} for this torch's CUDA {torch.version.cuda}. Install a torch built for an "
-            "earlier CUDA, such as 12.6 (see pytorch.org), or to use the CPU, set CUDA_VISIBLE_DEVICES=''"
-        )
+            f"there is a GPU, but torch can't use it ({str(error).splitlines()[0]}). If it or its driver is too old "
+            f"for CUDA {torch.version.cuda}, install a torch built for an earlier CUDA (see pytorch.org). To use the "
+            "CPU, set CUDA_VISIBLE_DEVICES=''"
+        ) from None
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours keep changing.
     # Partial sums in 16 bits round so much that the probes would reject every fast path.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-
-
-def _why_gpu_is_unusable() -> str | None:
-    if not torch.cuda.is_available():
-        return "its driver is too old"
-    try:
-        torch.ones(1, device=device())
-    except RuntimeError as error:
-        if "no kernel image" not in str(error):
-            raise
-        return "its architecture is too old"
-    return None
 
 
 def to_device(numbers: Any, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -161,7 +161,7 @@ def described(parameters):
 def test_a_sketch_has_the_real_networks_weights_and_no_values(tiny, mode):
     flags = {"trained": False} if mode == "frozen" else {"tune": mode}
     model = load(tiny("bart"), dtype="bf16", **flags)
-    sketch = sketch_network(model, model.config, model.dtype)
+    sketch = sketch_network(model.name, model, model.config, model.dtype, model.trained, False)
     assert described(sketch.named_parameters()) == described(model.all_weights.items())
     assert all(weight.is_meta for weight in sketch.parameters())
 
@@ -170,7 +170,7 @@ def test_a_sketch_of_a_large_model_needs_only_its_config(tiny, tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     transformers.LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8).save_pretrained(tmp_path)
     model = common.Model(str(tmp_path), common.Args(tokenizer=tiny(), tune="lora"))
-    sketch = sketch_network(model, model.config, model.dtype)
+    sketch = sketch_network(model.name, model, model.config, model.dtype, model.trained, False)
     assert sum(weight.numel() for weight in sketch.hf.parameters()) == 70_553_706_496
     assert sum(weight.numel() for weight in sketch.tuning.parameters()) == 80 * 8 * (3 * 8192 + 1024)
 

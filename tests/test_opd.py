@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -160,6 +161,7 @@ def test_a_local_and_a_served_teacher_and_a_reward_against_a_dense_float64_refer
         ({"question": "2 + 2?", "answer": "Add.\n#### 4"}, {}, "It is not 5, but \\boxed{4}.", 1),
         ({"question": "2 + 2?", "answer": "Add.\n#### 4"}, {}, "4 and 1 make 5.", 0),
         ({"question": "2 + 2?", "answer": "Add.\n#### 4"}, {}, "<think>Perhaps 4", 0),
+        ({"question": "2 + 2?", "answer": "Add.\n#### 4"}, {}, "def solution(): return 5", 0),
         ({"prompt": "Which?", "completion": "B"}, {"answer": "choice"}, "The answer is (b).", 1),
         ({"prompt": "Which?", "completion": "B"}, {}, "B", None),
         ({"prompt": "Which?"}, {"answer": "number"}, "4", None),
@@ -168,7 +170,7 @@ def test_a_local_and_a_served_teacher_and_a_reward_against_a_dense_float64_refer
 def test_the_reward_is_for_the_right_value(tiny, row, flags, answer, expected):
     args = opd.Args(teacher=("t",), student="", **flags)
     student = common.Model(tiny(spell={}), args)
-    (example,) = common.Encoder(student, args, needs_answer=False)(row, True, opd.Counter())
+    (example,) = common.Encoder(student, args, needs_answer=False)(row, True, Counter())
     assert opd.reward(example.with_answer([*student.tokenizer.encode(answer), END]), student, args) == expected
 
 
@@ -258,11 +260,24 @@ def test_a_server_reads_its_own_template_and_its_own_stop_token(serve, tmp_path,
         common.Example(words.apply_chat_template(turns, add_generation_prompt=True, return_dict=False), answer)
         for words in (ours, theirs)
     )
-    assert server.asked()[-1] == [read.prompt + answer] and read.prompt != asked.prompt
+    assert (
+        server.asked()[-1] == [read.prompt + answer[:-1] + [stop] for stop in sorted(stops)]
+        and read.prompt != asked.prompt
+    )
     log_q = dense_log_prob(reference(student), asked)
     log_q[-1] = dense_logits(reference(student), [asked])[-1].softmax(-1)[stops].sum().log()
-    expected = (log_q - dense_log_prob(reference(teacher), read)).mean().item()
+    log_p = dense_log_prob(reference(teacher), read)
+    log_p[-1] = dense_logits(reference(teacher), [read])[-1].softmax(-1)[stops].sum().log()
+    expected = (log_q - log_p).mean().item()
     assert metrics(out, "kl") == pytest.approx([expected], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("words", "size"),
+    [("--teacher t", 16), ("--teacher http://localhost:1", 128), ("--teacher http://localhost:1 --batch-size 16", 16)],
+)
+def test_a_served_teacher_gets_a_large_batch_by_default(words, size):
+    assert common.parse_flags(opd.Args, [*words.split(), "--student", "s"]).batch_size == size
 
 
 def test_a_served_teacher_needs_only_its_tokenizer_here_and_may_be_quantised(given, serve, tmp_path):

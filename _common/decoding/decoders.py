@@ -122,12 +122,11 @@ class OwnCacheDecoder(Decoder):
         if self._takes_positions:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)
             inputs["position_ids"] = positions[:, -ids.shape[1] :]
-        states, output = self._net.run(ids, vectors, **inputs)
+        hidden, _, output = self._net.run(ids, vectors, **inputs)
         names = [name for name in ("cache", "past_key_values", "cache_params") if name in output]
         if not names:
             raise NotImplementedError("it returns no cache")
         self._cache = self._carried[names[0]] = output[names[0]]
-        hidden = states if self._net.paths.head else output.logits
         return Head(self._net)(hidden[:, -1])
 
     def _keep(self, rows: Tensor, order: list[int]) -> None:

@@ -47,8 +47,7 @@ class Cache:
         for first in range(0, len(rows), size):
             packed = PackedRows(rows[first : first + size], share=True, use_flash=net.paths.flash)
             layout = _Prefill(self, packed, first)
-            states, output = net.run(packed.ids, vectors, position_ids=packed.positions, layout=layout)
-            hidden = states if net.paths.head else output.logits
+            hidden, *_ = net.run(packed.ids, vectors, position_ids=packed.positions, layout=layout)
             last_states.append(hidden[0, packed.indices[packed.starts[1:] - 1]])
         return Head(net)(torch.cat(last_states))
 
@@ -58,8 +57,7 @@ class Cache:
         It doesn't count the tokens as filled, and so may be repeated.
         """
         layout = _Step(self, len(tokens), length)
-        states, output = net.run(tokens[:, None], position_ids=layout.position[:, None], layout=layout)
-        hidden = states if net.paths.head else output.logits
+        hidden, *_ = net.run(tokens[:, None], position_ids=layout.position[:, None], layout=layout)
         return Head(net)(hidden[:, 0])
 
     def keep(self, rows: list[int], length: int) -> "Cache":

@@ -135,11 +135,11 @@ class Network(nn.Module):
                 inputs |= self.encode(batch.examples)
                 if balances:  # Attention is causal and needs no mask, but the router must not count the padding.
                     inputs["attention_mask"] = mask
-            states, output = self.run(ids, vectors, embed, **inputs)
+            hidden, states, output = self.run(ids, vectors, embed, **inputs)
 
         if states is not None:
             states = states.flatten(0, 1).index_select(0, scored)
-        hidden = states if self.paths.head else output.logits.flatten(0, 1).index_select(0, scored)
+        hidden = states if self.paths.head else hidden.flatten(0, 1).index_select(0, scored)
         return Output(hidden, states, self._balancing_loss(output) if balances else None)
 
     def _rows(self, batch: Batch, lead: list[int]) -> list[list[int]]:
@@ -175,8 +175,8 @@ class Network(nn.Module):
 
     def run(
         self, ids: Tensor, vectors: Tensor | None = None, embed: Embed | None = None, **inputs: Any
-    ) -> tuple[Any, Any]:
-        """What the output head reads, [B, L, D], and the model's own output."""
+    ) -> tuple[Any, Any, Any]:
+        """What `Head` takes, [B, L, D or V]; the last hidden states; and the model's own output."""
         caught = [None]
 
         def catch(_: nn.Module, hidden: tuple[Any]) -> Tensor:
@@ -195,7 +195,8 @@ class Network(nn.Module):
             inputs["decoder_input_ids" if self.seq2seq else "input_ids"] = ids
             output = self.hf(**inputs)
         is_per_token = caught[0] is not None and caught[0].shape[:-1] == ids.shape
-        return caught[0] if is_per_token else None, output
+        states = caught[0] if is_per_token else None
+        return states if self.paths.head else output.logits, states, output
 
     def context(self, example: Example) -> list[int]:
         """What the model's decoder reads before the answer."""

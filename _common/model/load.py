@@ -123,13 +123,8 @@ def length_limits(model: Tokens, config: Any, prefix_length: int) -> tuple[int, 
     return positions - soft if positions > 0 else UNLIMITED, alone_from
 
 
-def sketch_network(model: Tokens, config: Any, dtype: torch.dtype, fp32: bool = False) -> Network:
+def sketch_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
     """What `build_network` would give, on the meta device and from the config alone, so that it can be counted."""
-    with blame(model.name):
-        return _sketch(model.name, model, config, dtype, model.trained, fp32)
-
-
-def _sketch(name: str, model: Tokens, config: Any, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
     hf = _on_meta_device(config, torch.float32 if trained or fp32 else dtype, model.args)
     tuning = tuning_of(name, model.args, trained)
     with torch.device("meta"):
@@ -148,7 +143,7 @@ def _sketch(name: str, model: Tokens, config: Any, dtype: torch.dtype, trained: 
 
 def build_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
     """Trained weights are in float32. Frozen matrices are in `dtype`, the computation's, unless `fp32` is asked for."""
-    sketch = _sketch(name, model, config, dtype, trained, fp32)  # so that a refusal comes before the long wait
+    sketch = sketch_network(name, model, config, dtype, trained, fp32)  # so that a refusal comes before the long wait
     _check_room(sketch)
     hf = read(name, torch.float32 if trained or fp32 else dtype, model.args)
     fuse_operators(hf)
@@ -256,7 +251,7 @@ def _on_meta_device(config: Any, dtype: torch.dtype, args: Args) -> Any:
 
 
 def import_code(name: str, args: Args) -> None:
-    """transformers imports a repository's own classes when it builds the model."""
+    """By building a model, transformers imports any classes of its own, and learns which outputs it can give."""
     config, _, _ = locate(name, args)
     _on_meta_device(config, torch.float32, args)
 

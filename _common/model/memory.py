@@ -46,11 +46,6 @@ def _sizes(config: Any) -> _Sizes:
     return _Sizes(depth, width, heads * head_size, key_heads * head_size, inner)
 
 
-def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
-    sizes = _sizes(config)
-    return 2 * sizes.depth * sizes.keys * dtype.itemsize
-
-
 def passing_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
     """What a layer needs while it runs, and then frees."""
     sizes = _sizes(config)
@@ -62,7 +57,8 @@ PREFILL_TOKENS = 8192  # in one of the passes that read the prompts for decoding
 
 def decoding_bytes_per_row(config: Any, dtype: torch.dtype, positions: int) -> int:
     """Its KV cache, and its logits with the copies that sampling makes."""
-    return positions * cache_bytes_per_token(config, dtype) + 32 * config.get_text_config().vocab_size
+    sizes = _sizes(config)
+    return positions * 2 * sizes.depth * sizes.keys * dtype.itemsize + 32 * config.get_text_config().vocab_size
 
 
 def rows_per_wave(config: Any, dtype: torch.dtype, positions: int, rows: int, free: float) -> int:
@@ -290,16 +286,6 @@ def tokens_that_fit(models: Sequence[Any]) -> int:
     return Plan([_Shape(model) for model in models], args, np.ones(1), np.ones(1), False, False, False).budget
 
 
-def make_plan(data: Data, models: Sequence[Any], samples: bool, pairs: bool) -> Plan:
-    args = models[0].args
-    places = np.linspace(0, len(data.train) - 1, min(len(data.train), 2000), dtype=int)
-    examples = [data.train[place] for place in places]
-    prompts = np.array([len(example.prompt) for example in examples])
-    answers = np.array([models[0].sampling_limit(example) if samples else len(example.answer) for example in examples])
-    scores = bool(data.dev or data.tests)
-    return Plan([_Shape(model) for model in models], args, prompts, answers, samples, pairs, scores)
-
-
 def _advice(plan: Plan) -> str:
     """The first change that makes it fit. None of these changes the result, and the early ones cost least time."""
     if plan.fits():
@@ -326,8 +312,13 @@ def estimate_memory(data: Data, *models: Any, samples: bool = False, pairs: bool
     """
     if not data.train or not models[0].args.check:
         return
-    plan = make_plan(data, models, samples, pairs)
-    args = plan.args
+    args = models[0].args
+    places = np.linspace(0, len(data.train) - 1, min(len(data.train), 2000), dtype=int)
+    examples = [data.train[place] for place in places]
+    prompts = np.array([len(example.prompt) for example in examples])
+    answers = np.array([models[0].sampling_limit(example) if samples else len(example.answer) for example in examples])
+    scores = bool(data.dev or data.tests)
+    plan = Plan([_Shape(model) for model in models], args, prompts, answers, samples, pairs, scores)
     dtype = str(plan.dtype).removeprefix("torch.")
     say(f"\nEstimated peak in GiB on each of --gpus {args.gpus} with --gpu-memory {args.gpu_memory:g}, in {dtype}")
     say(" " * 6 + "".join(f"{name:>12}" for name in (*_COLUMNS, "total")))

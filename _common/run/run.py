@@ -144,7 +144,7 @@ class Run:
         self._plan(rows)
         self._training = TrainingState(weights, optimizers, scaler)
         self.needs_baselines = False
-        self._resumed_after = done = on_rank_zero(self._rewind)
+        self._resumed_after = self._saved_step = done = on_rank_zero(self._rewind)
         if done:
             say(f"Resuming {self.out} after step {done}.")
             targets = [target for model in self._models for target in getattr(model, "tuning_targets", ())]
@@ -243,7 +243,7 @@ class Run:
 
     def save_and_stop(self, step: int, problem: str) -> NoReturn:
         """End the run because the step after `step` can't be taken. It must not have changed a weight or `state`."""
-        if step > self._resumed_after:
+        if step > self._saved_step:
             self._save(step)
         stop(f"{problem}\nNo finished step is lost: the same command resumes the run at step {step + 1}.", status=1)
 
@@ -252,6 +252,7 @@ class Run:
         self._checkpoints.save(step, self._training, self.state, weights_only)
         on_rank_zero(self._best.commit)
         on_rank_zero(partial(self._checkpoints.keep_newest, self.args.keep))
+        self._saved_step = step
         self._last_saved = time.monotonic()
 
     def _check_weights(self, step: int) -> None:

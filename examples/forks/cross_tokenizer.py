@@ -9,6 +9,7 @@ With q the student's next-token distribution:
     torchrun --nproc_per_node 8 cross_tokenizer.py --teacher TEACHER --student STUDENT --train rows.jsonl
 
 Shapes: B rows, N the student's answer positions, V its vocabulary and W the teacher's. s is [N, V], and t [N, W].
+`common.chunked(f, logits, ...)` sums f over the positions, and computes only a few positions' logits at a time.
 """
 
 import math

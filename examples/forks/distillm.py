@@ -11,6 +11,7 @@ With p the teacher's next-token distribution and q the student's:
     torchrun --nproc_per_node 8 distillm.py --teacher TEACHER --student STUDENT --train rows.jsonl --method distillm2
 
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
+`common.chunked(f, logits, ...)` sums f over the positions, and computes only a few positions' logits at a time.
 """
 
 import math

@@ -11,6 +11,7 @@ its KL is estimated from the sampled token.
         --teacher maths=FOLDER code=http://localhost:8000 --teacher-column domain --reward-weight 1
 
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
+`common.chunked(f, logits, ...)` sums f over the positions, and computes only a few positions' logits at a time.
 """
 
 import json
@@ -18,17 +19,16 @@ import math
 import os
 import time
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import MISSING, dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from itertools import chain
 from operator import itemgetter
 from statistics import fmean
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import torch
 import torch.nn.functional as F
@@ -54,9 +54,12 @@ class Args(common.DistillationArgs):
     # The reward
     reward_weight: float = common.flag(0.0, "w, the weight of the reward")
     group_size: int = common.flag(None, "G, a prompt's share of --batch-size (default: 1, or 4 with a reward)", low=1)
+    batch_size: int = common.flag(None, "answers in a step (default: 16, or 128 with a served teacher)", low=1)
     full_lr = 1e-5  # the default of --lr
 
     def __post_init__(self) -> None:
+        if self.batch_size is None:  # A served teacher's gradient is so noisy that a small batch can ruin the student.
+            self.batch_size = 128 if any("://" in teacher for teacher in self.teacher) else 16
         super().__post_init__()
         if self.group_size is None:
             self.group_size = 4 if self.reward_weight else 1
@@ -88,8 +91,10 @@ def reward(example: common.Example, student: common.Model, args: Args) -> float 
     """R of the sampled `example.answer`: 1 if evaluation would count it as right. None if its row has no gold value."""
     if not common.checks_value(example, args) and args.answer != "text":
         return None
+    if not example.references or ("is_program" in example.row and args.answer != "python"):
+        return None
     scores = common.judge(common.predict(example, example.answer, student, args.seed), example, args).scores
-    return scores["accuracy"] / 100 if "accuracy" in scores else None
+    return scores.get("accuracy", 0) / 100
 
 
 def advantages(group: Sequence[float | None]) -> list[float]:
@@ -138,8 +143,9 @@ def train_step(
 ) -> common.Scores:
     """One update. `prompts` are those of the whole step, with the G copies of each side by side."""
     own = prompts[common.rank() :: common.world_size()]
-    unchanged = args.changed(temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0)  # The loss needs q itself.
-    answers = sample(student, own, (args.seed, step), unchanged)
+    # The loss needs samples of q itself.
+    plain_sampling = args.changed(temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0)
+    answers = sample(student, own, (args.seed, step), plain_sampling)
     examples = list(map(common.Example.with_answer, own, answers))
     counts = common.count_answers(answers, student)
     # Gradients are averaged over the ranks, so dividing by this makes a loss the mean over all the step's tokens.
@@ -198,7 +204,7 @@ def labelled(scores: common.Scores, teacher: str) -> common.Scores:
 
 # --- A served teacher ---
 
-RETRY_SECONDS = (2, 10, 30)  # the waits before each further try
+RETRY_SECONDS = (1, 4, 10)  # the waits before each further try. torchrun gives a stopped job 30 s to save.
 
 
 class ServerError(common.Mistake):
@@ -207,6 +213,8 @@ class ServerError(common.Mistake):
 
 class Server:
     """A teacher behind `vllm serve`. Every rank calls it as it would a model, and rank 0 sends the requests."""
+
+    in_own_template: common.TeacherPrompts
 
     def __init__(self, address: str, timeout: float) -> None:
         self.address, self.timeout = address.rstrip("/").removesuffix("/v1"), timeout
@@ -272,30 +280,37 @@ class Server:
         student.adopt(self.tokens.template_for(student), self.tokens.stop_ids)
         self.student = student
 
-    @cached_property
-    def in_own_template(self) -> Callable[[common.Example], common.Example]:
-        return common.TeacherPrompts(self.student, self.tokens)  # only once the student's template is settled
-
     def __call__(self, batch: common.Batch) -> Tensor:
         """log p(y) at the batch's positions, [N]."""
-        rows = []
-        for example in batch.examples if batch.answer_tokens else ():
-            theirs = self.in_own_template(example)
-            end = self.tokens.end_token(theirs)  # in place of the student's stop token, which it may never use
-            rows.append((theirs.prompt, [end if token in self.student.stop_ids else token for token in example.answer]))
+        examples = batch.examples if batch.answer_tokens else ()
+        rows = [(self.in_own_template(example).prompt, example.answer) for example in examples]
         shares = common.gather(rows)
-        found = common.on_rank_zero(lambda: [self.log_probs(share) if share else [] for share in shares])
+        found = common.on_rank_zero(lambda: [self.with_one_stop(share) if share else [] for share in shares])
         return common.to_device(found[common.rank()], torch.float32)
 
-    def log_probs(self, rows: Sequence[tuple[list[int], list[int]]]) -> list[float]:
-        """Of the answers' tokens, end to end. Each row is a prompt and an answer, and all go in one request."""
+    def with_one_stop(self, rows: Sequence[tuple[list[int], list[int]]]) -> list[float]:
+        """The answers' log p, end to end. All stop tokens count as one, so a finished answer is sent with each."""
+        stops = self.student.stop_ids
+        endings = [stops if answer[-1] in stops else answer[-1:] for _, answer in rows]
+        asked = [
+            (prompt, [*answer[:-1], end]) for (prompt, answer), ends in zip(rows, endings, strict=True) for end in ends
+        ]
+        replies = iter(self.log_probs(asked))
+        found = []
+        for ends in endings:
+            versions = torch.tensor([next(replies) for _ in ends])
+            found += [*versions[0, :-1].tolist(), versions[:, -1].logsumexp(0).item()]
+        return found
 
-        def read(reply: Any) -> list[float]:
+    def log_probs(self, rows: Sequence[tuple[list[int], list[int]]]) -> list[list[float]]:
+        """Of each answer's tokens. A row is a prompt and an answer, and all go in one request."""
+
+        def read(reply: Any) -> list[list[float]]:
             found = []
             for (prompt, answer), choice in zip(rows, sorted(reply["choices"], key=itemgetter("index")), strict=True):
                 entries = choice["prompt_logprobs"][len(prompt) :]  # Entry i is about token i.
-                found += [entry[str(token)]["logprob"] for token, entry in zip(answer, entries, strict=True)]
-            if not all(-math.inf < value <= 1e-3 for value in found):
+                found.append([entry[str(token)]["logprob"] for token, entry in zip(answer, entries, strict=True)])
+            if not all(-math.inf < value <= 1e-3 for value in chain(*found)):
                 raise ValueError("these are not log-probabilities; serve with the default --logprobs-mode")
             return found
 
@@ -306,8 +321,7 @@ class Server:
     @torch.no_grad()
     def check_can_stop(self) -> None:
         """As `common.check_can_stop`, which needs logits, but at the end of one plainly finished answer."""
-        row = {"instruction": "What is the capital of France?", "output": "The capital of France is Paris."}
-        (example,) = common.Encoder(self.student, common.DataArgs())(row, False, Counter())
+        (example,) = common.easy_question(self.student)
         batch = common.Batch([example])
         theirs = self(batch)[-1].exp()
         q = self.student.head(self.student(batch).hidden[-1:])[0].softmax(-1)
@@ -322,7 +336,7 @@ def main(args: Args) -> None:
     sources = by_name(args.teacher)
     servers = {name: Server(source, args.server_timeout) for name, source in sources.items() if "://" in source}
     # The run records which model is served and not where, so that it resumes at another address.
-    recorded = sources | {name: f"served:{server.name}" for name, server in servers.items()}
+    recorded = sources | {name: f"served:{quote(server.name)}" for name, server in servers.items()}
     args = args.changed(teacher=tuple(f"{name}={source}".removeprefix("=") for name, source in recorded.items()))
 
     with common.Run("opd", args) as run:
@@ -373,7 +387,7 @@ def main(args: Args) -> None:
 
 
 def pair_teachers(student: common.Model, models: list[common.Model], servers: dict[str, Server], args: Args) -> None:
-    """Pairing is made for two models, so what one teacher asks of the student must also reach the others."""
+    """As `common.pair_models`, for several teachers: all come to share the student's template and vocabulary."""
     tokenizers = by_name(args.served_tokenizer)
     if tokenizers.keys() - servers.keys():
         raise common.Mistake("--served-tokenizer needs the NAME that its server has in --teacher")
@@ -386,6 +400,8 @@ def pair_teachers(student: common.Model, models: list[common.Model], servers: di
     for model in models:
         model.width = student.width
         student.reserved_per_turn = max(student.reserved_per_turn, model.reserved_per_turn)
+    for server in servers.values():
+        server.in_own_template = common.TeacherPrompts(student, server.tokens)
 
 
 def check_rows(train: common.Split, student: common.Model, servers: dict[str, Server], args: Args) -> str:

@@ -146,19 +146,16 @@ def test_fp16_is_refused_with_offload():
         common.Args(dtype="fp16", parallel="fsdp", cpu_offload=True)
 
 
-def test_a_gpu_that_torch_cannot_use_is_not_passed_over(tiny, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(common.Mistake, match="driver is too old"):
-        load(tiny())
-
-
-def test_a_gpu_that_torch_has_no_kernels_for_is_named_as_the_cause(tiny, monkeypatch):
-    def refuse(*_, **__):
-        raise torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device")
+@pytest.mark.parametrize("cause", ["The NVIDIA driver on your system is too old", "no kernel image is available"])
+def test_a_gpu_that_torch_cannot_use_is_not_passed_over(tiny, monkeypatch, cause):
+    def ones(*_, device):
+        if device == "cuda":
+            raise RuntimeError(cause)
 
     folder = tiny()
-    monkeypatch.setattr(torch, "ones", refuse)
-    with pytest.raises(common.Mistake, match="architecture is too old for this torch"):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: "driver" not in cause)
+    monkeypatch.setattr(torch, "ones", ones)
+    with pytest.raises(common.Mistake, match=f"{cause}.* install a torch built for an earlier CUDA"):
         load(folder)
 
 
