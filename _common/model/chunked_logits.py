@@ -126,8 +126,8 @@ class Head:
         for words in _aligned(self.weight):
             piece = upstream[:, words].contiguous()
             through.append(piece @ self.weight[words].to(piece.dtype))
-            if weight_sum is not None and piece.dtype == weight_sum.dtype:
-                weight_sum[words].addmm_(piece.T, hidden)
+            if weight_sum is not None and (piece.is_cpu or piece.dtype == torch.float32):
+                weight_sum[words].addmm_(piece.T.float(), hidden.float())
             elif weight_sum is not None:
                 weight_sum[words].add_(piece.T @ hidden)
         if bias_sum is not None:

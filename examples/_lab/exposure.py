@@ -28,7 +28,7 @@ def make_table(students: dict[str, Path], teacher: Path, test: Path) -> str:
     lines = [f"| Method | Exposure bias at {_LENGTH} tokens, % | 95% interval |", "|---|---:|---:|"]
     parts = _parts(test)
     for name, trained in students.items():
-        out = trained.with_name(f"{trained.name}.scores") / "exposure"
+        out = trained.parent / ".scores" / trained.name / "exposure"
         models = ["--teacher", teacher / "final", "--student", trained / "final"]
         run("promptkd.py", out, *models, "--test", *parts, f"--steps 0 --exposure-bias --max-new-tokens {_LENGTH}")
         results = json.loads((out / "results.json").read_bytes())

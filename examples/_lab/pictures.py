@@ -13,12 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from .running import score
 
 _TEMPERATURES = (0, 0.5, 0.75, 1)
-_TOKENS_SHOWN = 8
 _FAR = 20
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = {"teacher": "#555555", "sft": "#009E73", "kd": "#0072B2", "reverse-kl": "#D55E00", "on-policy": "#CC79A7"}
 _MARKERS = {"teacher": "o", "sft": "s", "kd": "^", "reverse-kl": "v", "on-policy": "D"}
-_LOSSES = {"teacher": "teacher", "kd": "student by forward KL", "reverse-kl": "student by reverse KL"}
+_LOSSES = {"kd": "student by forward KL", "reverse-kl": "student by reverse KL"}
 
 
 def _save(figure: Figure, path: Path) -> None:
@@ -38,61 +37,29 @@ def _distributions(trained: Path, texts: list[tuple[list[int], list[int]]]) -> T
     return torch.cat(found)
 
 
-def _draw_one_position(axes: Any, probs: dict[str, Tensor], tokenizer: Any) -> None:
-    top = probs["teacher"].topk(_TOKENS_SHOWN).indices
-    for place, (name, p) in enumerate(probs.items()):
-        heights = [*p[top].tolist(), 1 - p[top].sum().item()]
-        places = torch.arange(len(heights)) + 0.27 * (place - 1)
-        axes.bar(places, heights, width=0.27, color=_COLOURS[name], label=_LOSSES[name])
-    words = [tokenizer.decode(token).strip() or "(blank)" for token in top]
-    axes.set_xticks(range(len(words) + 1), [*words, "all others"], rotation=40, ha="right", parse_math=False)
-    axes.set_ylabel("probability")
-    axes.legend(frameon=False)
-
-
-def _draw_mistakes(axes: Any, probs: dict[str, Tensor]) -> None:
-    """Each KL punishes one way of being wrong: a token that one model gives over 20 times what the other does."""
-    p = probs["teacher"]
-    for place, name in enumerate(("kd", "reverse-kl")):
-        q = probs[name]
-        missed = (p * (p > _FAR * q)).sum(-1).mean()
-        invented = (q * (q > _FAR * p)).sum(-1).mean()
-        places = torch.arange(2) + 0.35 * (place - 0.5)
-        axes.bar(places, [missed, invented], width=0.35, color=_COLOURS[name])
-    axes.set_xticks([0, 1], ["the teacher's, that\nthe student misses", "the student's, that\nthe teacher rules out"])
-    axes.set(ylabel="mean probability", title="All positions")
-
-
-def _typical_choice(probs: dict[str, Tensor]) -> int:
-    """Of the positions where the teacher has a choice and both students know it best, that of the median gap."""
-    p = probs["teacher"]
-    unsure = int((p.amax(-1) < 0.6).sum())
-    choices = p.amax(-1).argsort()[: max(1, unsure)]
-    top = p[choices].topk(_TOKENS_SHOWN).indices
-    known = torch.minimum(*(probs[name][choices].gather(1, top).sum(-1) for name in ("kd", "reverse-kl")))
-    choices = choices[known >= known.median()]
-    gaps = probs["reverse-kl"][choices].amax(-1) - probs["kd"][choices].amax(-1)
-    return int(choices[gaps.median(0).indices])
-
-
 def cover_or_seek(runs: dict[str, Path], test: Path, path: Path) -> None:
-    """The teacher beside a student of each KL: where it has a choice of the next token, and on average."""
+    """Each KL punishes one way of being wrong: a token that one model gives over 20 times what the other does."""
     tokenizer: Any = AutoTokenizer.from_pretrained(runs["teacher"] / "final")
     texts = []
     for row in map(json.loads, test.read_bytes().splitlines()):
         prompt = tokenizer.encode(row["prompt"])
         whole = tokenizer.encode(row["prompt"] + row["completion"][0])  # On its own, the answer would get a space.
         texts.append((prompt, whole[len(prompt) :]))
-    probs = {name: _distributions(runs[name], texts) for name in _LOSSES}
-    before = [answer[:length] for _, answer in texts for length in range(len(answer))]
-    position = _typical_choice(probs)
+    p = _distributions(runs["teacher"], texts)
 
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=[3, 2])
-    _draw_one_position(left, {name: p[position] for name, p in probs.items()}, tokenizer)
-    context = tokenizer.decode(before[position][-8:]).strip()
-    left.set_title(f"After “{context}”" if context else "An answer's first token", parse_math=False)
-    _draw_mistakes(right, probs)
+    figure = Figure(figsize=(6.4, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for place, (name, label) in enumerate(_LOSSES.items()):
+        q = _distributions(runs[name], texts)
+        missed = (p * (p > _FAR * q)).sum(-1).mean()
+        invented = (q * (q > _FAR * p)).sum(-1).mean()
+        places = torch.arange(2) + 0.35 * (place - 0.5)
+        axes.bar(places, [missed, invented], width=0.35, color=_COLOURS[name], label=label)
+    axes.set_xticks(
+        [0, 1], ["the teacher's tokens that\nthe student misses", "the student's tokens that\nthe teacher rules out"]
+    )
+    axes.set_ylabel("mean probability")
+    axes.legend(frameon=False)
     _save(figure, path)
 
 

@@ -46,13 +46,11 @@ def _with_stray_words(pairs: list[tuple[str, str]], rng: random.Random) -> list[
     return changed
 
 
-def _write(path: Path, pairs: Iterable[tuple[str, str | list[str] | None]], middle: str = "") -> None:
+def _write(path: Path, pairs: Iterable[tuple[str, str | list[str]]], middle: str = "") -> None:
     """Given a `middle` prompt, each row says in which half of the alphabetical order it is."""
     text = ""
     for prompt, answer in pairs:
-        row: common.Row = {"prompt": prompt + "\n"}
-        if answer:
-            row["completion"] = answer
+        row = {"prompt": prompt + "\n", "completion": answer}
         if middle:
             row["half"] = "first" if prompt < middle else "second"
         text += json.dumps(row) + "\n"
@@ -61,20 +59,19 @@ def _write(path: Path, pairs: Iterable[tuple[str, str | list[str] | None]], midd
     path.write_text(text, encoding="utf-8")
 
 
-def write_rows(folder: Path, train: Answers, test: Answers) -> list[tuple[str, str]]:
-    """Write the files, and return the training rows. With no `test`, its prompts too are held out of `train`."""
+def write_rows(folder: Path, train: Answers, test: Answers, most: int | None = None) -> list[tuple[str, str]]:
+    """Write the files, and return the training rows, at `most` so many a prompt. `test` is held out if empty."""
     rng = random.Random(0)
     prompts = sorted(train.keys() - test.keys())
     rng.shuffle(prompts)
     test = test or _hold_out(prompts, train, _TEST_PROMPTS)
     dev = _hold_out(prompts, train, _DEV_PROMPTS)
-    pairs = [(prompt, answer) for prompt in prompts for answer in train[prompt]]
+    pairs = [(prompt, answer) for prompt in prompts for answer in train[prompt][:most]]
     rng.shuffle(pairs)
 
     folder.mkdir(parents=True, exist_ok=True)
     _write(folder / "all.jsonl", pairs)
     _write(folder / "stray.jsonl", _with_stray_words(pairs, rng))
-    _write(folder / "prompts.jsonl", [(prompt, None) for prompt, _ in pairs])
     _write(folder / "dev.jsonl", dev.items())
     _write(folder / "test.jsonl", test.items())
     middle = sorted(prompts)[len(prompts) // 2]

@@ -7,7 +7,7 @@
 #
 # Data: two parts of Databricks' Dolly (databricks/databricks-dolly-15k on the Hub), and MiniLLM/sinst, as JSON lines.
 # If the teacher leads the warmed-up student by under 2 points on dev, give TEACHER=openai-community/gpt2-medium.
-SEEDS=${SEEDS:-0 1}
+SEEDS=${SEEDS:-1 2}  # With 0, the methods would begin on the very rows of the warm-up.
 source "$(dirname "$0")/shared.sh"
 : "${TRAIN:?give the training rows}" "${TEST:?give the test rows}" "${SUPER_NI:?give the Super-NI rows}"
 
