@@ -256,7 +256,7 @@ class Model(Tokens):
     def __call__(
         self, batch: Batch, prefix: Tensor | None = None, dropout: bool = False, embed: Embed | None = None
     ) -> Logits:
-        """Logits at the batch's scored positions. A teacher reads the batch `in_own_template`.
+        """Logits at the batch's answer positions. A teacher reads the batch `in_own_template`.
 
         `prefix`, [m, D], goes before every row's input embeddings. For anything else, `embed(ids, embeddings)` gives
         the model's input; the rows may then have ids beyond the vocabulary, for it to fill in.
@@ -524,6 +524,7 @@ def launch(main: Callable[[T], None], kind: type[T]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():  # It is read once, as CUDA starts.
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # Our shapes vary, which fragments memory.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages spare large CPU tensors most of their page faults.
     try:
         if "RANK" in os.environ:
             join_ranks()

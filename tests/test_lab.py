@@ -12,7 +12,7 @@ from helpers import ROOT, metrics, random_rows, read_lines, results, write_rows
 from scipy import stats
 
 import common
-from examples import lab
+from examples import lab, report
 
 grammar, rows = lab.grammar, lab.rows
 
@@ -31,13 +31,14 @@ def prompts(path):
     return {row["prompt"] for row in read_lines(path)}
 
 
-def test_the_grammar_agrees_in_number_and_no_answer_fits_two_prompts():
-    assert grammar.right_answers(3, "mouse", "red", "barn")[0] == "three red mice squeak in the barn."
-    one = grammar.right_answers(1, "goose", "grey", "yard")
-    assert {"there is one grey goose in the yard.", "you can hear one grey goose honk in the yard."} < set(one)
+def test_no_answer_of_the_grammar_fits_two_prompts_and_the_first_is_drawn_by_its_odds():
     answers = grammar.make_answers()
     assert answers == grammar.make_answers()
-    assert len({answer for right in answers.values() for answer in right}) == 6 * len(answers)
+    assert "a ruby mouse hides by the ladder." in answers["mouse red barn"]
+    assert len({answer for right in answers.values() for answer in right}) == 64 * len(answers)
+    firsts = [right[0] for prompt, right in answers.items() if prompt.startswith("mouse")]
+    counts = [sum(word in first for first in firsts) for word in ("squeaks", "nibbles", "hides", "scurries")]
+    assert stats.chisquare(counts, [100 * odds / 15 for odds in (8, 4, 2, 1)]).pvalue > 0.01
 
 
 @pytest.mark.parametrize("own_test", [False, True])
@@ -50,9 +51,8 @@ def test_no_prompt_is_in_two_splits_and_no_reference_is_lost(tmp_path, own_test)
     assert len(set.union(*splits)) == 30
     assert len(read_lines(tmp_path / "all.jsonl")) == 40
     assert all(len(row["completion"]) == 2 for row in read_lines(tmp_path / "test.jsonl"))
-    # Neither the unlabelled prompts nor the teacher's last epoch gives anything away.
+    # The teacher's last epoch gives nothing away.
     labelled = read_lines(tmp_path / "all.jsonl")
-    assert read_lines(tmp_path / "prompts.jsonl") == [{"prompt": row["prompt"]} for row in labelled]
     strays = list(zip(read_lines(tmp_path / "stray.jsonl"), labelled, strict=True))
     assert all(ours["prompt"].endswith(row["prompt"]) for ours, row in strays)
     assert 10 < sum(ours != row for ours, row in strays) < 30
@@ -74,7 +74,7 @@ def test_bad_input_is_named_and_other_rows_are_not_overwritten(tmp_path):
         start(e2e_csv(tmp_path / "few.csv", 4))
     with pytest.raises(common.Mistake, match="--methods has magic; choose from .*promptkd"):
         start(tmp_path / "few.csv", methods=("magic",))
-    rows.write_rows(tmp_path / "rows", grammar.make_answers(), {})
+    rows.write_rows(tmp_path / "rows", grammar.make_answers(), {}, most=1)
     before = (tmp_path / "rows/all.jsonl").read_bytes()
     with pytest.raises(common.Mistake, match="holds other rows"):
         start(e2e_csv(tmp_path / "enough.csv", 10))
@@ -98,22 +98,26 @@ def test_the_table_is_of_the_runs_that_dev_chose(tmp_path, monkeypatch, capsys):
 
     greedy = {}
     for name in ("sft", "kd"):
-        tried = (students / name).glob("*seed-0.scores")
-        dev = {path.stem: results(path / "dev-at-0")["dev"]["rougeL"] for path in tried}
-        (second,) = (students / name).glob("*seed-1")
-        first = second.name.replace("seed-1", "seed-0")
+        tried = (students / ".scores").glob(f"{name}-*seed0")
+        dev = {path.name: results(path / "dev-at-0")["dev"]["rougeL"] for path in tried}
+        (second,) = students.glob(f"{name}-*seed1")
+        first = second.name.replace("seed1", "seed0")
         assert dev[first] == max(dev.values()) > min(dev.values())
-        tests = [results(students / name / f"{run}.scores/test-at-0") for run in (first, second.name)]
+        tests = [results(students / ".scores" / run / "test-at-0") for run in (first, second.name)]
         greedy[name] = fmean(found["test"]["rougeL"] for found in tests)
         assert f"| {name} | {greedy[name]:.1f} ± " in table
     assert f"| {greedy['kd'] - greedy['sft']:+.1f} [" in table
     flags = json.loads((second / "config.json").read_text())["flags"]
-    assert flags["train_limit"] == 6 and re.search("sft/.*seed-1/final", flags["student"])
+    assert flags["train_limit"] == 6 and re.search("sft-.*seed1/final", flags["student"])
+    report.main([*map(str, students.glob("[!.]*")), "--digits", "4"])
+    assert (
+        f"{results(students / '.scores' / second.name / 'test-at-0')['test']['rougeL']:.4f}" in capsys.readouterr().out
+    )
 
     monkeypatch.setattr(common.Run, "log", lambda *_: pytest.fail("a finished run was trained again"))
     lab.main(args)
     assert (students / "table.md").read_text() == table
-    for path in students.glob("sft/*/cpu_seconds.txt"):
+    for path in students.glob("sft-*/cpu_seconds.txt"):
         path.unlink()  # as after a kill at the very end of that run
     lab.main(args)
     assert re.search(r"^\| sft .* \|  \|$", (students / "table.md").read_text(), re.MULTILINE)
@@ -143,8 +147,9 @@ def test_every_method_runs_and_the_pictures_are_drawn(tmp_path, monkeypatch):
     lab.main(toy(tmp_path, monkeypatch, methods=tuple(lab.METHODS)))
     students = tmp_path / "my lab/6-rows"
     for name in lab.METHODS:
-        (run,) = (students / name).glob("*seed-0")
+        (run,) = students.glob(f"{name}-2-*seed0")
         assert metrics(run, "step") == [1, 2]
+        assert json.loads((run / "config.json").read_text())["flags"]["train_limit"] == 6 or name == "all-prompts"
         assert f"| {name} |" in (students / "table.md").read_text()
     assert {path.name for path in students.glob("*.png")} == {"temperature.png", "cover_or_seek.png"}
 
@@ -153,7 +158,7 @@ def test_every_method_runs_and_the_pictures_are_drawn(tmp_path, monkeypatch):
 def test_a_student_with_a_vocabulary_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setattr(lab, "draw", lambda *_: None)
     lab.main(toy(tmp_path, monkeypatch, methods=("seqkd", "cross-tokenizer"), vocabulary=270))
-    (run,) = (tmp_path / "my lab/6-rows-270-tokens/cross-tokenizer").glob("*seed-0")
+    (run,) = (tmp_path / "my lab/6-rows-270-tokens").glob("cross-tokenizer-*seed0")
     sizes = [
         json.loads((x / "final/config.json").read_text())["vocab_size"] for x in (run, tmp_path / "my lab/teacher")
     ]
@@ -165,7 +170,7 @@ def test_exposure_bias_is_the_mean_of_ten_parts_with_students_interval(tiny, tmp
         shutil.copytree(tiny(seed=seed), tmp_path / name / "final")
     test = Path(write_rows(tmp_path / "test.jsonl", random_rows(20)))
     table = lab.exposure.make_table({"ours": tmp_path / "student"}, tmp_path / "teacher", test)
-    parts = results(tmp_path / "student.scores/exposure").values()
+    parts = results(tmp_path / ".scores/student/exposure").values()
     assert [part["count"] for part in parts] == [2] * 10
     found = stats.ttest_1samp([part["exaccerr/16"] for part in parts], 0).confidence_interval()
     assert f"| [{found.low:+.1f}, {found.high:+.1f}] |" in table

@@ -60,7 +60,7 @@ def _no_warning(*_: Any) -> None:
 
 
 class Network(nn.Module):
-    """A transformers model and its tuning, cut in two before the output head. This is what DDP and FSDP wrap."""
+    """A transformers model and its tuning, split in two before the output head. This is what DDP and FSDP wrap."""
 
     def __init__(self, hf: Any, dtype: torch.dtype) -> None:
         super().__init__()
@@ -119,7 +119,7 @@ class Network(nn.Module):
     def forward(
         self, batch: Batch, prefix: Tensor | None = None, embed: Embed | None = None, learns: bool = False
     ) -> Output:
-        """Hidden states at the batch's scored positions, [N, D]. A pass that `learns` has any balancing loss too."""
+        """Hidden states at the batch's answer positions, [N, D]. A pass that `learns` has any balancing loss too."""
         vectors, lead = self.soft_prompt(prefix)
         balances = self.balances and learns
         inputs: Row = {"output_router_logits": True} if balances else {}
@@ -147,7 +147,7 @@ class Network(nn.Module):
         return [lead + self.context(example) + example.answer[:-1] for example in batch.examples]
 
     def _packed(self, batch: Batch, lead: list[int], share: bool) -> tuple[PackedRows, Tensor]:
-        """The layout, and where the scored positions are in it. A batch keeps them for its next passes."""
+        """The layout, and where the answer positions are in it. A batch keeps them for its next passes."""
         key = ("packed", len(lead), share, self.paths.flash)
         if key not in batch.derived:
             layout = PackedRows(self._rows(batch, lead), share, self.paths.flash)
@@ -156,7 +156,7 @@ class Network(nn.Module):
         return batch.derived[key]
 
     def _padded(self, batch: Batch, lead: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-        """Ids and mask, [B, L] each, and where the scored positions are among those B × L."""
+        """Ids and mask, [B, L] each, and where the answer positions are among those B × L."""
         ids, mask = pad(self._rows(batch, lead))
         column = batch.column + len(lead)
         if self.seq2seq:  # The start token stands in for the whole prompt.

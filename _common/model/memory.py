@@ -178,7 +178,7 @@ class Plan:
         return next(fitting, 256)
 
     def _training(self, tokens: float, worst: bool = False) -> Bytes:
-        """The peak of a step whose largest pass has `tokens`. At `worst` all are scored, and it isn't the first."""
+        """The peak of a step whose largest pass has `tokens`. At `worst` all carry loss, and it isn't the first."""
         phases = [self._update()]
         phases += [self._backward_pass(s, tokens, worst) for s in self.shapes if s.trained or s.model.prefix_length]
         return self._resident() + max(phases, key=Counter.total)
@@ -190,7 +190,7 @@ class Plan:
 
     @property
     def tokens(self) -> float:
-        """In the largest pass. The longest rows of a step go together, and one row is never cut."""
+        """In the largest pass. The longest rows of a step go together, and one row is never split."""
         lengths = self.prompts + self.answers
         if self.args.batches_by_tokens:
             most = max(self.budget, lengths.max())

@@ -106,7 +106,7 @@ def autocast_if_needed(net: Network) -> None:
         net.autocasts = True
 
 
-# --- Training and scoring ---
+# --- Training and evaluation ---
 
 
 @torch.no_grad()

@@ -230,7 +230,7 @@ class Run:
         is_late = self.args.save_every != 0 and time.monotonic() - self._last_saved >= 60 * self.args.save_minutes
         if any(gather(is_late or self._signals.number)) or self._due(step, self.args.save_every):
             self._save(step)
-        elif step == self.total_steps:  # so that a kill during the last scoring costs no training
+        elif step == self.total_steps:  # so that a kill during the last evaluation costs no training
             self._save(step, weights_only=True)
         else:
             if step == self._resumed_after + 1:  # The first checkpoint may be hours away.

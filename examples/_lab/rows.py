@@ -1,4 +1,4 @@
-"""The lab's files of rows. They are split by prompt, so that no model is scored on a prompt that it has seen."""
+"""The lab's files of rows. They are split by prompt, so that no model is evaluated on a prompt that it has seen."""
 
 import json
 import random

@@ -55,7 +55,7 @@ class Scored:
 
 
 def score(trained: Path, rows: Path, temperature: float) -> Scored:
-    """Score a run's last model, in a run of no steps. Whichever script trained it, sft.py does the scoring."""
+    """Evaluate a run's last model, in a run of no steps. Whichever script trained it, sft.py does this."""
     out = trained.parent / ".scores" / trained.name / f"{rows.stem}-at-{temperature:g}"
     seeds = "10 20" if temperature else "10"
     decoding = f"--steps 0 --temperature {temperature} --eval-seeds {seeds}"

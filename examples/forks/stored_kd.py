@@ -9,7 +9,7 @@ The first command writes the store, lets the teacher go, and trains. Later ones 
 
     torchrun --nproc_per_node 8 stored_kd.py --teacher TEACHER --store scores --student STUDENT --train rows.jsonl
 
-Shapes: B rows, N scored positions, V vocabulary. t and s are the teacher's and the student's logits.
+Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits.
 `common.chunked(f, logits, ...)` sums f over the positions, and computes only a few positions' logits at a time.
 """
 
@@ -168,12 +168,12 @@ def _key(example: common.Example) -> int:
 
 
 def _size(example: common.Example) -> int:
-    """How many of its positions are scored. Nothing predicts a row's first token."""
+    """How many of its positions carry loss. Nothing predicts a row's first token."""
     return len(example.answer) + sum(place > 0 for place in example.learned)
 
 
 def _index(splits: Sequence[common.Split]) -> np.ndarray:
-    """For each of the rows, its key and the number of its scored positions: [rows, 2]."""
+    """For each of the rows, its key and the number of its answer positions: [rows, 2]."""
     examples = (split[place] for split in splits for place in range(len(split)))
     pairs = ((_key(example), _size(example)) for example in examples)
     return np.fromiter(pairs, np.dtype(("<i8", 2)))
@@ -296,7 +296,7 @@ class Store:
         return np.flatnonzero((sizes > 0) & ~np.isin(keys, self._keys)).tolist()
 
     def __call__(self, batch: common.Batch) -> tuple[Tensor, Tensor]:
-        """The teacher's buckets at the batch's scored positions, [N, k + 1], and their tokens, [N, k]."""
+        """The teacher's buckets at the batch's answer positions, [N, k + 1], and their tokens, [N, k]."""
         parts = [self._scores[:0]]
         for example in filter(_size, batch.examples):
             start = self._starts[self._keys.searchsorted(_key(example))]
@@ -451,7 +451,7 @@ def _teacher_of(student: common.Model, args: Args) -> common.Model:
 
 
 def _check_rows(store: Store, train: common.Split) -> None:
-    """Refuse rows that the teacher hasn't scored, before the first step."""
+    """Refuse rows that aren't in the store, before the first step."""
     missing = common.on_rank_zero(partial(store.missing_rows, train))
     if missing:
         raise common.Mistake(

@@ -35,6 +35,6 @@ for run in "${compared[@]}"; do
     $LAUNCH "$root/sft.py" --out "$OUT/$name" --model "$run/best" "${tested[@]}" "${overrides[@]}" --steps 0
     greedy+=("$OUT/$name")
 done
-report "$OUT/warm-up" "$OUT/teacher" --reference teacher --baseline on-policy
+report "$OUT/warm-up" "$OUT/teacher" --reference teacher --baseline on-policy --metric rougeL length
 echo "Greedy, with a row for each seed:"
-python "$root/examples/report.py" "${greedy[@]}" --baseline on-policy
+python "$root/examples/report.py" "${greedy[@]}" --baseline on-policy --metric rougeL length

@@ -8,6 +8,7 @@ Nothing else should run on the machine meanwhile.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -133,6 +134,7 @@ def main() -> None:
     parser.add_argument("--decoder", default="distilbert/distilgpt2", help="the model of the greedy job")
     parser.add_argument("--encoder-decoder", default="google/flan-t5-small", help="the model of the seq2seq jobs")
     args = parser.parse_args()
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Our scripts turn on huge pages, so the peers get them too.
     load = WORKLOADS[args.workload]
     load = load._replace(steps=args.steps or load.steps)
     commands = jobs(args.workload, args.decoder, args.encoder_decoder, args.compile)
