@@ -87,10 +87,11 @@ class Args(common.DistillationArgs):
         return self.ratio > 0 or self.prompt_kl_weight > 0
 
     @property
-    def seeks_modes(self) -> bool:
-        """Whether a token's gradient vanishes with the student's own probability of it, as under reverse KL."""
-        is_reverse = self.loss in ("reverse_kl", "skew_reverse_kl", "tv") or (self.loss == "jsd" and self.beta > 0)
-        return is_reverse and (self.ratio == 1 or self.on_policy == 1)
+    def covers_modes(self) -> bool:
+        """Whether the loss is known to raise a token that the student rules out. Reverse KL, for one, doesn't."""
+        is_forward = self.loss in ("forward_kl", "skew_kl", "topk_kl", "bild", "dkd", "nkd", "normkd")
+        has_cross_entropy = self.ratio < 1 and self.on_policy < 1
+        return is_forward or has_cross_entropy or (self.loss == "jsd" and self.beta == 0)
 
 
 # --- The divergences: each gives one number per position, [N]. None has a T² factor unless it is written out. ---
@@ -240,7 +241,10 @@ def objective(
         cross_entropy = F.cross_entropy(s, labels, reduction="none")
         loss = loss + on_answer * (1 - args.ratio) * cross_entropy
     if t is not None and args.ratio > 0:
-        loss = loss + on_answer * args.ratio * divergence(t, s, labels, args)
+        distance = divergence(t, s, labels, args)
+        if distance.shape != labels.shape:
+            raise ValueError("a divergence must give one number for each position, [N], and not their sum or mean")
+        loss = loss + on_answer * args.ratio * distance
     if t is not None and args.prompt_kl_weight > 0:
         loss = loss + on_prompt * args.prompt_kl_weight * kl(t, s)
     return {"loss": loss}
@@ -320,7 +324,7 @@ def main(args: Args) -> None:
         needs_prompt = args.on_policy > 0 or args.seqkd or student.seq2seq
         encode = common.Encoder(student, args, needs_answer=needs_answer, needs_prompt=needs_prompt)
         data = common.load_data(args, encode, run.scratch)
-        common.estimate_memory(data, student, teacher, samples=args.on_policy > 0)
+        common.estimate_memory(data, student, teacher, samples=args.on_policy > 0, teacher_samples=args.seqkd)
         run.begin(data, student, teacher)
 
         load(teacher, args)
@@ -332,7 +336,7 @@ def main(args: Args) -> None:
             first = train[0].with_answer([]) if args.on_policy == 1 else train[0]
             common.show_example(first, student.tokenizer)
         load(student, args)
-        if args.seeks_modes:
+        if not args.covers_modes:
             common.check_can_stop(student, teacher, train)
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")

@@ -162,7 +162,7 @@ def main(args: Args) -> None:
         data = common.load_data(args, encode, run.scratch)
         if args.exposure_bias and not (data.tests or data.dev):
             raise common.Mistake("--exposure-bias needs rows to measure it on; give --test")
-        common.estimate_memory(data, student, teacher, samples=True)
+        common.estimate_memory(data, student, teacher, samples=True, teacher_samples=args.exposure_bias)
         run.begin(data, student, teacher)
         if data.train:
             common.show_example(data.train[0].with_answer([]), student.tokenizer)

@@ -42,6 +42,14 @@ def test_a_70b_teacher_is_counted_in_16_bits_with_no_gpu_and_no_weights(tmp_path
     assert "With --parallel fsdp it takes" in printed
 
 
+def test_a_teacher_that_generates_is_counted_whole_under_fsdp(tmp_path, rows, capsys):
+    teacher = config_only(tmp_path / "teacher", 8192, 80, 28672)
+    student = config_only(tmp_path / "student", 1024, 2, 1024)
+    table, printed = check(kd, tmp_path, capsys, teacher=teacher, student=student, train=rows, gpus=8, seqkd=True)
+    assert table["fsdp"][-1] > 2 * 70.55e9 / 2**30
+    assert "It won't fit. A model that generates must fit whole" in printed
+
+
 def test_the_advised_flags_make_it_fit(tmp_path, capsys):
     rows = write_rows(tmp_path / "long.jsonl", [{"prompt": "a " * 100, "completion": "b " * 400}] * 4)
     flags = {"model": config_only(tmp_path / "model", 2048, 16, 8192), "train": rows, "gpu_memory": 36}

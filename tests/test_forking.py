@@ -80,6 +80,18 @@ def test_the_new_loss_has_its_reference_value_and_gradient(fork):
     assert_golden("symmetric_kl", value.mean(), logits)
 
 
+def test_a_new_loss_must_give_a_number_for_each_position(fork, flags, tmp_path):
+    averaged = fork(re.sub(r"return (\(1 - args.mix\).*)", r"return (\1).mean()", NEW_LOSS))
+    with pytest.raises(ValueError, match="one number for each position"):
+        run(averaged, tmp_path / "run", loss="mixed_kl", steps=1, **flags)
+
+
+def test_a_new_loss_is_not_trusted_to_teach_stopping(fork):
+    forked = fork(NEW_LOSS)
+    assert not forked.Args(teacher="", student="", loss="mixed_kl").covers_modes
+    assert forked.Args(teacher="", student="", loss="mixed_kl", kd_ratio=0.5).covers_modes
+
+
 def test_rows_weigh_what_their_column_says(fork, flags, tmp_path):
     out = run(fork(WEIGHTS), tmp_path / "run", steps=1, **flags)
     expected = sum(row["importance"] * value for row, value in zip(ROWS, divergences(flags), strict=True))

@@ -194,7 +194,7 @@ def test_check_passes_the_maths_recipe_for_eight_h100s(tiny, tmp_path, capsys):
         byte_tokenizer().save_pretrained(env[role])
     assert follow(maths, env, tmp_path, "--check --gpus 8") == (0, [])
     printed = capsys.readouterr().out
-    assert printed.count("It should fit as it is.") == 3 and printed.count("A pass has up to 16,384 tokens") == 2
+    assert printed.count("It should fit as it is.") == 3 and printed.count("A micro-batch has up to 16,384 tokens") == 2
     assert not Path(env["OUT"]).exists()
 
 

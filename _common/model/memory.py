@@ -101,7 +101,7 @@ def activation_bytes_per_token(config: Any, dtype: torch.dtype, trained: bool, a
 
 _GIB = 2**30
 _USABLE = 0.9  # The rest of a GPU goes to CUDA's context, NCCL and the allocator's gaps.
-_COLUMNS = ("weights", "optimizer", "gradients", "activations", "logits", "decoding")
+_COLUMNS = ("weights", "optimizer", "gradients", "activations", "logits", "generation")
 
 Bytes = Counter[str]  # by column
 
@@ -144,9 +144,10 @@ class Plan:
     args: Args
     prompts: np.ndarray  # the lengths of some rows
     answers: np.ndarray
-    samples: bool
-    pairs: bool
-    scores: bool
+    samples: bool = False
+    teacher_samples: bool = False
+    pairs: bool = False
+    scores: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -208,10 +209,15 @@ class Plan:
         rows = max(self.rows * self.samples, self.args.eval_batch_size * self.scores)
         if not rows or self.pairs:
             return training
-        kept, passing = self._decoding(self.shapes[0], rows, _USABLE * total - held.total())
+        room = _USABLE * total - held.total()
+        kept, passing = self._decoding(self.shapes[0], rows, room)
         if kept.total() <= 0.02 * total or (kept + training).total() <= 0.85 * total:  # as Scheduler decides
             training += kept
-        return max(training, held + kept + passing, key=Counter.total)
+        phases = [training, held + kept + passing]
+        if self.teacher_samples:
+            kept, passing = self._decoding(self.shapes[1], rows, room)
+            phases.append(held + kept + passing)
+        return max(phases, key=Counter.total)
 
     def _resident(self) -> Bytes:
         held = _bytes()
@@ -266,7 +272,7 @@ class Plan:
         positions = longest + self.args.max_new_tokens
         rows = rows_per_wave(config, self.dtype, positions, rows, room - copied)
         prefill = min(rows * self.prompts.mean(), PREFILL_TOKENS) * passing_bytes_per_token(config, self.dtype)
-        kept = _bytes(decoding=copied + rows * decoding_bytes_per_row(config, self.dtype, positions))
+        kept = _bytes(generation=copied + rows * decoding_bytes_per_row(config, self.dtype, positions))
         return kept, _bytes(activations=prefill)
 
     def fits(self) -> bool:
@@ -283,7 +289,7 @@ def tokens_that_fit(models: Sequence[Any]) -> int:
     gib = torch.cuda.get_device_properties(device()).total_memory / _GIB
     name = {torch.float32: "fp32"}.get(models[0].dtype, "bf16")
     args = models[0].args.changed(gpus=world_size(), gpu_memory=gib, dtype=name)
-    return Plan([_Shape(model) for model in models], args, np.ones(1), np.ones(1), False, False, False).budget
+    return Plan([_Shape(model) for model in models], args, np.ones(1), np.ones(1)).budget
 
 
 def _advice(plan: Plan) -> str:
@@ -302,23 +308,30 @@ def _advice(plan: Plan) -> str:
                 size = changed.peak().total() / _GIB
                 flags = as_command_line(changed.args, [key for key in change if change[key] != getattr(plan.args, key)])
                 return f"It won't fit as it is. With {flags} it takes {size:.1f} GiB."
-    return "It won't fit. Use more --gpus or --tune lora, or lower --max-prompt-length and --max-new-tokens."
+    return (
+        "It won't fit. A model that generates must fit whole on each GPU, even under FSDP. "
+        "Otherwise use more --gpus or --tune lora, or lower --max-prompt-length and --max-new-tokens."
+    )
 
 
-def estimate_memory(data: Data, *models: Any, samples: bool = False, pairs: bool = False) -> None:
+def estimate_memory(
+    data: Data, *models: Any, samples: bool = False, teacher_samples: bool = False, pairs: bool = False
+) -> None:
     """Under --check, print a GPU's peak under DDP and FSDP, and which flag to change. The trained model comes first.
 
-    `samples` says that training steps sample their answers, and `pairs` that the batch flags count pairs of examples.
+    `samples` says that the run samples its answers, `teacher_samples` that the second model samples too, and `pairs`
+    that the batch flags count pairs of examples.
     """
     if not data.train or not models[0].args.check:
         return
     args = models[0].args
+    samples = samples or teacher_samples
     places = np.linspace(0, len(data.train) - 1, min(len(data.train), 2000), dtype=int)
     examples = [data.train[place] for place in places]
     prompts = np.array([len(example.prompt) for example in examples])
     answers = np.array([models[0].sampling_limit(example) if samples else len(example.answer) for example in examples])
     scores = bool(data.dev or data.tests)
-    plan = Plan([_Shape(model) for model in models], args, prompts, answers, samples, pairs, scores)
+    plan = Plan([_Shape(model) for model in models], args, prompts, answers, samples, teacher_samples, pairs, scores)
     dtype = str(plan.dtype).removeprefix("torch.")
     say(f"\nEstimated peak in GiB on each of --gpus {args.gpus} with --gpu-memory {args.gpu_memory:g}, in {dtype}")
     say(" " * 6 + "".join(f"{name:>12}" for name in (*_COLUMNS, "total")))
@@ -327,5 +340,5 @@ def estimate_memory(data: Data, *models: Any, samples: bool = False, pairs: bool
         sizes = [*(peak[name] for name in _COLUMNS), peak.total()]
         say(f"  {parallel:4}" + "".join(f"{size / _GIB:12.1f}" for size in sizes))
     worst = ", if every answer reaches the sampling limit" if samples else ""
-    say(f"  A pass has up to {plan.tokens:,.0f} tokens{worst}. {1 - _USABLE:.0%} of a GPU should stay free.")
+    say(f"  A micro-batch has up to {plan.tokens:,.0f} tokens{worst}. {1 - _USABLE:.0%} of a GPU should stay free.")
     say(f"  {_advice(plan)}\n")

@@ -311,6 +311,8 @@ def _show_before_and_after(folder: Path) -> None:
     """The answers to the first three dev rows, which tell what a metric can't."""
     befores = [line for line in read_lines(folder / "baselines/untrained.jsonl") if "prediction" in line]
     pairs = zip(befores, read_lines(folder / "dev.jsonl"), strict=False)
+    if befores:
+        say("The first dev rows, before and after training:")
     for before, after in [pair for pair in pairs if pair[0].get("seed") == befores[0].get("seed")][:3]:
         say(f"  ...{before.get('prompt', '')[-100:]!r}")
         say(f"  before: {before['prediction'][:300]!r}\n  after:  {after['prediction'][:300]!r}")

@@ -262,7 +262,7 @@ def main(args: Args) -> None:
         needs_answer = args.method == "distillm" and args.share < 1
         encode = common.Encoder(student, args, needs_answer=needs_answer, needs_prompt=True)
         data = common.load_data(args, encode, run.scratch)
-        common.estimate_memory(data, student, teacher, samples=True)
+        common.estimate_memory(data, student, teacher, samples=True, teacher_samples=args.method == "distillm2")
         run.begin(data, student, teacher)
 
         teacher.load()

@@ -326,7 +326,7 @@ def main(args: Args) -> None:
         round_size = args.round_batches * args.batch_size
         rounds = math.ceil(len(data.train) / round_size)  # in an epoch: enough to answer each prompt
         rows = rounds * round_size * args.passes
-        common.estimate_memory(data, student, teacher, samples=True)
+        common.estimate_memory(data, student, teacher, samples=True, teacher_samples=args.teacher_mix > 0)
         run.begin(data, student, teacher, rows=rows)
 
         if data.train:

@@ -385,9 +385,9 @@ def main(args: Args) -> None:
         store = Store(student, teacher, args)
         encode = common.Encoder(student, args, needs_prompt=student.seq2seq)
         data = common.load_data(args, encode, run.scratch)
-        seeks_modes = args.loss in ("reverse_kl", "skew_reverse_kl", "tv") or (args.loss == "jsd" and args.beta > 0)
+        covers_modes = args.loss in ("forward_kl", "skew_kl", "topk_kl") or (args.loss == "jsd" and args.beta == 0)
         begins_training = data.train and not args.only_store and not args.upgraded
-        if begins_training and student.borrows_template and seeks_modes and args.kd_ratio == 1:
+        if begins_training and student.borrows_template and not covers_modes and args.kd_ratio == 1:
             raise common.Mistake(
                 f"a base student can't learn to stop with --loss {args.loss}, which raises no token that it rules out. "
                 "Warm it up by this command with --loss forward_kl, and give that run's final/ as --student"
