@@ -243,7 +243,7 @@ def objective(
     if t is not None and args.ratio > 0:
         distance = divergence(t, s, labels, args)
         if distance.shape != labels.shape:
-            raise ValueError("a divergence must give one number for each position, [N], and not their sum or mean")
+            raise common.Mistake("a divergence must give one number for each position, [N], and not their sum or mean")
         loss = loss + on_answer * args.ratio * distance
     if t is not None and args.prompt_kl_weight > 0:
         loss = loss + on_prompt * args.prompt_kl_weight * kl(t, s)

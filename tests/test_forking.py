@@ -82,7 +82,7 @@ def test_the_new_loss_has_its_reference_value_and_gradient(fork):
 
 def test_a_new_loss_must_give_a_number_for_each_position(fork, flags, tmp_path):
     averaged = fork(re.sub(r"return (\(1 - args.mix\).*)", r"return (\1).mean()", NEW_LOSS))
-    with pytest.raises(ValueError, match="one number for each position"):
+    with pytest.raises(common.Mistake, match="one number for each position"):
         run(averaged, tmp_path / "run", loss="mixed_kl", steps=1, **flags)
 
 
