@@ -46,6 +46,7 @@ METHODS = {
     "cross-tokenizer": ("examples/forks/cross_tokenizer.py", "--on-policy 1"),
     "cross-top-k": ("examples/forks/cross_tokenizer.py", "--on-policy 1 --top-k 20 --top-p 0.95"),
     "cross-labelled": ("examples/forks/cross_tokenizer.py", ""),
+    "cross-teacher": ("examples/forks/cross_tokenizer.py", "--teacher-answers"),
     "two-teachers": ("examples/forks/opd.py", BOTH),
     "first-only": ("examples/forks/opd.py", f"--teacher {FIRST}"),
     "second-only": ("examples/forks/opd.py", f"--teacher {SECOND}"),

@@ -190,6 +190,16 @@ def test_with_one_tokenizer_a_run_on_references_is_kds(tiny, given, tmp_path):
         assert metrics(ours, name) == pytest.approx(metrics(theirs, name), rel=1e-3)
 
 
+def test_the_teachers_answers_need_no_references_and_train_as_if_they_were(given, tmp_path):
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in random_rows(5)])
+    given |= {"eval_every": 0, "temperature": 0}
+    ours = run(cross_tokenizer, tmp_path / "ours", teacher_answers=True, **given | {"train": prompts})
+    whole = {"train": str(ours / "seqkd.jsonl"), "max_new_tokens": 100}
+    again = run(cross_tokenizer, tmp_path / "again", **given | whole)
+    assert metrics(ours, "loss") == pytest.approx(metrics(again, "loss"), rel=1e-4)
+    assert min(metrics(ours, "loss")) > 0
+
+
 def test_answers_that_the_teacher_cant_read_are_skipped_and_counted(given, tmp_path, monkeypatch, capsys):
     words = byte_tokenizer(merges=OUR_MERGES)
     a, broken = words.encode("a"), words.encode("今")[:2]

@@ -36,6 +36,7 @@ except ImportError as error:
 @dataclass(kw_only=True)
 class Args(common.DistillationArgs):
     on_policy: float = common.flag(0.0, "share of the steps on the student's samples, and not on references", high=1)
+    teacher_answers: bool = common.flag(False, "train on the teacher's answers, generated once, and not on references")
     keep_blanks: bool = common.flag(False, "put loss on tokens of only spaces and tabs too, as in indentation")
 
 
@@ -312,26 +313,31 @@ def main(args: Args) -> None:
         frozen = common.Model(args.teacher, args, trained=False)
         for model in (student, frozen):
             model.width = len(model.token_bytes())  # A head may have rows that are no token.
-        encode = common.Encoder(student, args, needs_answer=args.on_policy < 1, needs_prompt=True)
+        needs_answer = args.on_policy < 1 and not args.teacher_answers
+        encode = common.Encoder(student, args, needs_answer=needs_answer, needs_prompt=True)
         data = common.load_data(args, encode, run.scratch)
         if data.train:
-            first = data.train[0].with_answer([]) if args.on_policy == 1 else data.train[0]
+            first = data.train[0] if needs_answer else data.train[0].with_answer([])
             common.show_example(first, student.tokenizer)
             common.say(f"The teacher's prompt:\n  {common.retold(first, frozen).text!r}")
-        common.estimate_memory(data, student, frozen, samples=args.on_policy > 0)
+        common.estimate_memory(data, student, frozen, samples=args.on_policy > 0, teacher_samples=args.teacher_answers)
         run.begin(data, student, frozen)
 
         teacher = Teacher(frozen, student, args)
         _check_readable(teacher, data.train)
         frozen.load()
+        train = data.train
+        if train and args.teacher_answers:
+            write = partial(sample, key=(args.seed, 0), args=args)
+            train = common.answered_by(frozen, student, train, write, run.out, run.scratch, args)
         student.load()
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
         if data.dev and run.needs_baselines:
             _evaluate_baselines(run, student, teacher, data.dev, args)
 
-        for step in run.steps(len(data.train), student.weights, [optimizer], scaler):
-            examples = data.train.step_share(step, args)
+        for step in run.steps(len(train), student.weights, [optimizer], scaler):
+            examples = train.step_share(step, args)
             lr = learning_rate(args.lr, step, run.total_steps, args)
             metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
             run.log(step, metrics)

@@ -23,7 +23,7 @@ all=("${tested[@]}" --train "$rows/train.jsonl" --dev "$rows/validation.jsonl" -
 train sft.py teacher "${all[@]}" --model "${TEACHER:-openai-community/gpt2}" --steps 400 --lr 1e-4 --eval-every 200
 train sft.py warm-up "${all[@]}" --model "${STUDENT:-distilbert/distilgpt2}" --steps 150 --lr 1e-4
 
-each=("${all[@]}" --steps 200 --lr 5e-5 --schedule constant --warmup 0 --eval-every 50 --best-metric rougeL)
+each=("${all[@]}" --steps "${STEPS:-200}" --lr 5e-5 --schedule constant --warmup 0 --eval-every 50 --best-metric rougeL)
 pair=("${each[@]}" --teacher "$OUT/teacher/best" --student "$OUT/warm-up/best")
 compare sft.py sft "${each[@]}" --model "$OUT/warm-up/best"
 compare kd.py on-policy "${pair[@]}" --loss reverse_kl --on-policy 1 --no-baselines
