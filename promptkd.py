@@ -205,11 +205,11 @@ def main(args: Args) -> None:
             best_prompt = load_file(run.best / "teacher_prompt.safetensors")["prompt"]
             with teacher.using_prefix(best_prompt):  # first in each row, as `with_soft_tokens` has it
                 run.report_beside_best("prompted", *evaluate(teacher, None, data.dev, args, teacher_generates))
-        if data.tests and run.best:
-            load(student, args, run.best)
         splits = data.tests
-        if data.dev and args.exposure_bias and not (splits or run.best):  # as with --steps 0 or --eval-every 0
+        if data.dev and args.exposure_bias and not splits:
             splits = {"dev": data.dev}
+        if splits and run.best:
+            load(student, args, run.best)
         for name, split in splits.items():
             run.report_test(name, *measure(split))
         run.finish()
