@@ -157,8 +157,8 @@ def test_every_method_runs_and_the_pictures_are_drawn(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_student_with_a_vocabulary_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setattr(lab, "draw", lambda *_: None)
-    lab.main(toy(tmp_path, monkeypatch, methods=("seqkd", "cross-tokenizer"), vocabulary=270))
-    (run,) = (tmp_path / "my lab/6-rows-270-tokens").glob("cross-tokenizer-*seed0")
+    lab.main(toy(tmp_path, monkeypatch, methods=("seqkd", "cross-labelled"), vocabulary=270))
+    (run,) = (tmp_path / "my lab/6-rows-270-tokens").glob("cross-labelled-*seed0")
     sizes = [
         json.loads((x / "final/config.json").read_text())["vocab_size"] for x in (run, tmp_path / "my lab/teacher")
     ]

@@ -26,7 +26,7 @@ def put(path, rows, array=False):
 
 def made_up(count, split="train", **templates):
     """No prompt is in both training and another split."""
-    first = 0 if split == "train" else 100
+    first = 0 if split == "train" else 200
     return [{name: text.format(first + i) for name, text in templates.items()} for i in range(count)]
 
 
@@ -194,7 +194,7 @@ def test_check_passes_the_maths_recipe_for_eight_h100s(tiny, tmp_path, capsys):
         byte_tokenizer().save_pretrained(env[role])
     assert follow(maths, env, tmp_path, "--check --gpus 8") == (0, [])
     printed = capsys.readouterr().out
-    assert printed.count("It should fit as it is.") == 3 and printed.count("A micro-batch has up to 16,384 tokens") == 2
+    assert printed.count("It should fit as it is.") == 3 and printed.count("A micro-batch has up to 16,384 tokens") == 3
     assert not Path(env["OUT"]).exists()
 
 
