@@ -40,8 +40,9 @@ def flags_for(script, families, tiny, tmp_path):
 
 
 def folder(tiny, family, seed):
-    """Each token goes to every expert. Otherwise rounding sends one to another, and so few tokens don't hide that."""
-    return tiny(family, seed, **({"num_experts_per_tok": 4} if family == "mixtral" else {}))
+    """Every expert is used, and no ReLU. Otherwise rounding flips a gate, and so few tokens don't hide that."""
+    smooth = {"mixtral": {"num_experts_per_tok": 4}, "t5": {"feed_forward_proj": "gelu"}}
+    return tiny(family, seed, **smooth.get(family, {}))
 
 
 def case(script, families, dtype, ranks, **flags):
