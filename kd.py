@@ -88,7 +88,7 @@ class Args(common.DistillationArgs):
 
     @property
     def covers_modes(self) -> bool:
-        """Whether the loss is known to raise a token that the student rules out. Reverse KL, for one, doesn't."""
+        """Whether the loss is known to be mode covering, so that it can teach tokens that the student never says."""
         is_forward = self.loss in ("forward_kl", "skew_kl", "topk_kl", "bild", "dkd", "nkd", "normkd")
         has_cross_entropy = self.ratio < 1 and self.on_policy < 1
         return is_forward or has_cross_entropy or (self.loss == "jsd" and self.beta == 0)

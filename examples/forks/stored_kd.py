@@ -389,7 +389,7 @@ def main(args: Args) -> None:
         begins_training = data.train and not args.only_store and not args.upgraded
         if begins_training and student.borrows_template and not covers_modes and args.kd_ratio == 1:
             raise common.Mistake(
-                f"a base student can't learn to stop with --loss {args.loss}, which raises no token that it rules out. "
+                f"a base student can't learn to stop with --loss {args.loss}, which isn't mode covering. "
                 "Warm it up by this command with --loss forward_kl, and give that run's final/ as --student"
             )
         splits = [split for split in (data.train, data.dev) if split]

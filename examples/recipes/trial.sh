@@ -6,6 +6,7 @@
 #         bash examples/recipes/trial.sh
 #
 # Data: two parts of Databricks' Dolly (databricks/databricks-dolly-15k on the Hub), and MiniLLM/sinst, as JSON lines.
+# STEPS sets how long each method trains, and leaves the teacher and the warm-up as they are.
 # If the teacher leads the warmed-up student by under 2 points on dev, give TEACHER=openai-community/gpt2-medium.
 SEEDS=${SEEDS:-1 2}  # With 0, the methods would begin on the very rows of the warm-up.
 source "$(dirname "$0")/shared.sh"
