@@ -12,6 +12,7 @@ import io
 import math
 import os
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -188,7 +189,7 @@ class Model(Tokens):
             chunked(lambda logits: {"loss": logits.sum(-1)}, self(Batch([])))["loss"].backward()
             wrapped.zero_grad()
         if self.args.compile:
-            compile_for_training(self._net, self.name)
+            compile_for_training(self._net, self.name, backward=self.trained or self.prefix_length > 0)
 
     def load(self, folder: Path | None = None) -> None:
         """Read and wrap as --parallel says, for a script that has no `load` of its own."""
@@ -247,7 +248,7 @@ class Model(Tokens):
             ddp = self._wrapped
             with ddp.no_sync() if isinstance(ddp, DistributedDataParallel) and count < len(batches) else nullcontext():
                 yield batch
-        self._scheduler.has_trained = True
+        self._scheduler.steps_trained += 1
 
     def in_own_template(self, batch: Batch) -> Batch:
         """A student's batch as its teacher reads it: each prompt in the teacher's chat template, if that differs."""
@@ -323,13 +324,14 @@ class Model(Tokens):
 
     @contextmanager
     def decoder(self, examples: Sequence[Example], steps: int) -> Iterator[Decoder]:
-        """A decoder for these prompts. All ranks must enter; after that none waits for another, even under FSDP."""
+        """A decoder for these prompts. All ranks must enter. They next meet as they leave, even under FSDP."""
         prompts, limits = self._to_decode(examples, steps)
         with self._scheduler.open():
             if len(prompts) > 1 and max(map(batching.length, prompts)) + max(limits) >= self._alone_from:
                 raise Mistake(f"{self.name}'s LongRoPE would let a long row rescale the rest; give --eval-batch-size 1")
             with self._scheduler.decoder(prompts, limits, self._vocabulary) as decoder:
                 yield decoder
+        wait_for_ranks()
 
     def decoders(self, examples: Sequence[Example], steps: int) -> Iterator[tuple[Sequence[Example], Decoder]]:
         """The prompts in order, as many at a time as there is memory for, each lot with its decoder."""
@@ -338,6 +340,7 @@ class Model(Tokens):
             for wave in self._scheduler.waves(prompts, limits, self._alone_from):
                 with self._scheduler.decoder(prompts[wave], limits[wave], self._vocabulary) as decoder:
                     yield examples[wave], decoder
+        wait_for_ranks()  # Another rank's answers may take far longer than a collective is allowed to.
 
     def _to_decode(self, examples: Sequence[Example], steps: int) -> tuple[list[Example], list[int]]:
         prompts = [example.with_answer([]) for example in examples]
@@ -520,6 +523,7 @@ def launch(main: Callable[[T], None], kind: type[T]) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
+    warnings.filterwarnings("ignore", ".*no current CUDA context")  # torch then makes one, in the first backward pass.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():  # It is read once, as CUDA starts.

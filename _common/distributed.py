@@ -65,8 +65,8 @@ def prepare_device() -> None:
     except RuntimeError as error:
         raise Mistake(
             f"there is a GPU, but torch can't use it ({str(error).splitlines()[0]}). If it or its driver is too old "
-            f"for CUDA {torch.version.cuda}, install a torch built for an earlier CUDA (see pytorch.org). To use the "
-            "CPU, set CUDA_VISIBLE_DEVICES=''"
+            f"for CUDA {torch.version.cuda}, install a torch built for an earlier CUDA (see pytorch.org). Under WSL2, "
+            "try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False. To use the CPU, set CUDA_VISIBLE_DEVICES=''"
         ) from None
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours keep changing.
     # Partial sums in 16 bits round so much that the probes would reject every fast path.

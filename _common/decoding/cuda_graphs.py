@@ -33,6 +33,16 @@ def _no_waiting() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
+@contextmanager
+def _restored(tensors: Sequence[Tensor]) -> Iterator[None]:
+    saved = [tensor.clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, values in zip(tensors, saved, strict=True):
+            tensor.copy_(values)
+
+
 @cache
 def _recording_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
@@ -60,9 +70,14 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
 
 
 class _Recording:
-    """A function of some rows, as CUDA graphs for 8, 16, 32, ... rows. Spare rows hold what earlier calls left."""
+    """A function of some rows, as CUDA graphs for 8, 16, 32, ... rows. Spare rows hold what earlier calls left.
 
-    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], most_rows: int) -> None:
+    `state` is what a call changes, and the next one reads.
+    """
+
+    def __init__(
+        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], most_rows: int, state: Sequence[Tensor] = ()
+    ) -> None:
         self._function = function  # A graph doesn't keep alive the tensors that it reads.
         self._inputs = [given.new_zeros(most_rows, *given.shape[1:]) for given in inputs]
         self._fill(inputs)
@@ -70,15 +85,13 @@ class _Recording:
         self._pool = torch.cuda.graph_pool_handle()
         powers_of_two = [2**power for power in range(3, most_rows.bit_length())]
         for rows in sorted({most_rows, *powers_of_two}, reverse=True):  # The smaller ones reuse the largest's memory.
-            self._record(partial(function, *[fixed[:rows] for fixed in self._inputs]), rows)
-
-    def _record(self, run: Callable[[], Tensor], rows: int) -> None:
-        # A recording that fails can break torch's generator and allocator, so find out first whether it would.
-        with _no_waiting():
-            run()
-        graph = torch.cuda.CUDAGraph()
-        with _capturing(graph, self._pool):
-            self._graphs[rows] = graph, run()
+            run = partial(function, *[fixed[:rows] for fixed in self._inputs])
+            # A recording that fails can break torch's generator and allocator, so find out first whether it would.
+            with _restored(state), _no_waiting():
+                run()
+            graph = torch.cuda.CUDAGraph()
+            with _capturing(graph, self._pool):
+                self._graphs[rows] = graph, run()
 
     def _fill(self, inputs: Sequence[Tensor]) -> None:
         for fixed, given in zip(self._inputs, inputs, strict=True):
@@ -92,19 +105,6 @@ class _Recording:
         return output[:rows].clone()  # The next replay overwrites it.
 
 
-def next_power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
-
-
-def _step_and_count(cache: Cache, net: Network, length: int, tokens: Tensor) -> Tensor:
-    """No method of `Graphs`: a recording that pointed back to it would keep a dropped cache alive."""
-    logits = cache.step(net, tokens, length)
-    if torch.cuda.is_current_stream_capturing():  # The trial before a recording must leave the cache as it was.
-        filled = cache.filled[: len(tokens)]
-        filled += filled > 0  # Spare rows stay empty.
-    return logits
-
-
 class Graphs:
     """A cache, and the recordings that read it. They serve any number of decoders, one after another."""
 
@@ -116,20 +116,19 @@ class Graphs:
         self._objection = ""  # why a step couldn't be recorded
         self._picks: dict[str, _Recording | None] = {}  # Training and evaluation pick under different flags.
 
-    def step(self, tokens: Tensor, length: int) -> Tensor | None:
-        """`Cache.step`, counted as filled. Flash attention finds each row's length; a mask is for 256, 512, ..."""
-        masked = max(256, next_power_of_two(length))
-        length = self.cache.positions if self.cache.use_flash else min(masked, self.cache.positions)
-        if length not in self._steps and not self._objection:
-            step = partial(_step_and_count, self.cache, self._net, length)
+    def step(self, tokens: Tensor, span: int) -> Tensor | None:
+        """`Cache.step`, unless that can't be recorded."""
+        cache = self.cache
+        if span not in self._steps and not self._objection:
+            step = partial(cache.step, self._net, span=span)
             try:
-                self._steps[length] = _Recording(step, [tokens], self.cache.rows)
+                self._steps[span] = _Recording(step, [tokens], cache.rows, [cache.filled, *cache.states.tensors])
             except RuntimeError as error:  # Experts, for one, take a kernel that waits only when there are many rows.
                 if is_out_of_memory(error) or self._is_probed:
                     raise
                 self._objection = str(error).partition("\n")[0]
                 fall_back(f"{self.cache.rows} rows are decoded without a CUDA graph", self._objection)
-        return self._steps[length](tokens) if length in self._steps else None
+        return self._steps[span](tokens) if span in self._steps else None
 
     def pick(self, pick: Callable[..., Tensor], inputs: list[Tensor], rest: tuple, picked: Tensor) -> _Recording | None:
         """A recording of a script's `pick`, if there can be one that gives what it has just `picked`."""
@@ -167,7 +166,7 @@ class GraphDecoder(SlotDecoder):
         self._recorded: tuple = ()  # the function, and the arguments that the recording holds fixed
 
     def _step(self, tokens: Tensor) -> Tensor:
-        logits = self._graphs.step(tokens, self._length)
+        logits = self._graphs.step(tokens, self._cache.span(self._length))
         return super()._step(tokens) if logits is None else logits
 
     def call(self, pick: Callable[..., Tensor], logits: Tensor, history: Tensor, uniform: Tensor, *rest: Any) -> Tensor:

@@ -16,6 +16,7 @@ from ..model.chunked_logits import Head, Vocabulary
 from ..model.forward import Network, pad
 from ..types import Row
 from .kv_cache import Cache
+from .recurrent_states import CACHE_NAMES
 
 
 class Decoder:
@@ -123,7 +124,7 @@ class OwnCacheDecoder(Decoder):
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)
             inputs["position_ids"] = positions[:, -ids.shape[1] :]
         hidden, _, output = self._net.run(ids, vectors, **inputs)
-        names = [name for name in ("cache", "past_key_values", "cache_params") if name in output]
+        names = [name for name in CACHE_NAMES if name in output]
         if not names:
             raise NotImplementedError("it returns no cache")
         self._cache = self._carried[names[0]] = output[names[0]]
@@ -145,7 +146,7 @@ class OwnCacheDecoder(Decoder):
 
 
 class SlotDecoder(Decoder):
-    """The fast path: packed prompts, and then a cache of ours, in which each row has a position of its own."""
+    """The fast path: a cache of ours, in which each row has a position of its own."""
 
     _drops_cheaply = True
 
@@ -167,9 +168,7 @@ class SlotDecoder(Decoder):
         return self._cache.prefill(self._net, rows, self._vectors)
 
     def _step(self, tokens: Tensor) -> Tensor:
-        logits = self._cache.step(self._net, tokens, self._length)
-        self._cache.filled[: len(tokens)].add_(1)
-        return logits
+        return self._cache.step(self._net, tokens, self._cache.span(self._length))
 
     def _keep(self, rows: Tensor, order: list[int]) -> None:
         super()._keep(rows, order)

@@ -1,11 +1,12 @@
 """Which kind of decoder a model gets, how many prompts decode at once, and what is kept between steps."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -15,10 +16,21 @@ from ..distributed import device, say_once, to_device
 from ..model.chunked_logits import WHOLE, Vocabulary
 from ..model.forward import Network, Paths
 from ..model.fusion import compile_layers
-from ..model.memory import rows_per_wave
-from ..model.probes import PROBE_STEPS, PROBES, autocast_if_needed, compare, objection_to, own_logits, works
+from ..model.memory import keeps_cache, room_for_prompts, rows_per_wave
+from ..model.packed_attention import FLASH_LIMITS
+from ..model.probes import (
+    PROBE_STEPS,
+    PROBES,
+    autocast_if_needed,
+    check_layers,
+    compare,
+    has_flash,
+    objection_to,
+    own_logits,
+    works,
+)
 from ..model.sharding import PlainCopy
-from .cuda_graphs import GraphDecoder, Graphs, next_power_of_two
+from .cuda_graphs import GraphDecoder, Graphs
 from .decoders import Decoder, OwnCacheDecoder, SlotDecoder
 from .kv_cache import Cache, check_long_rows
 
@@ -46,7 +58,7 @@ class Scheduler:
         self._graphs: Graphs | None = None
         self._peak_of_rest = 0  # the most that the GPU has held besides what is kept here
         self.way: Decoding | None = None  # once it has been opened
-        self.has_trained = False  # so the peak of memory so far includes training's
+        self.steps_trained = 0
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -72,11 +84,9 @@ class Scheduler:
     def _fits_beside_training(self) -> bool:
         if self._graphs is None:
             return False
-        held = self._held()
-        _, total = torch.cuda.mem_get_info()
-        if held <= 0.02 * total:
-            return True
-        return self.has_trained and held + self._peak_of_rest <= 0.85 * total
+        # The second step is the first to hold activations and the optimizer's moments at once.
+        training = self._peak_of_rest if self.steps_trained >= 2 else math.inf
+        return keeps_cache(self._held(), training, torch.cuda.mem_get_info()[1])
 
     def waves(self, examples: Sequence[Example], limits: Sequence[int], alone_from: int) -> Iterator[slice]:
         """The examples in order, in as few even parts as there is memory for. One that may grow long goes alone."""
@@ -100,8 +110,8 @@ class Scheduler:
 
     def _positions(self, examples: Sequence[Example], limits: Sequence[int]) -> int:
         longest = max([len(example.prompt) for example in examples], default=1)
-        if self.way and self.way.kind is GraphDecoder:  # Leave room for the next steps' prompts.
-            longest = max(longest, min(next_power_of_two(longest), self._longest_prompt))
+        if self.way and self.way.kind is GraphDecoder:
+            longest = room_for_prompts(longest, self._longest_prompt)
         _, lead = self._copy.net.soft_prompt()
         return len(lead) + longest + max(limits, default=1)
 
@@ -114,11 +124,11 @@ class Scheduler:
         positions = self._positions(examples, limits)
         graphs = None
         if self.way.kind is SlotDecoder:
-            decoder: Decoder = SlotDecoder(net, examples, limits, vocabulary, Cache(rows, positions, self.way.flash))
+            decoder: Decoder = SlotDecoder(net, examples, limits, vocabulary, self.way.cache(rows, positions))
         elif self.way.kind is GraphDecoder:
             graphs, self._graphs = self._graphs, None  # A second decoder at the same time must not share them.
             if graphs is None or graphs.cache.rows < rows or graphs.cache.positions < positions:
-                graphs = Graphs(net, Cache(rows, positions, self.way.flash))
+                graphs = Graphs(net, self.way.cache(rows, positions))
             decoder = GraphDecoder(net, examples, limits, vocabulary, graphs)
         else:
             decoder = self.way.kind(net, examples, limits, vocabulary)
@@ -136,7 +146,11 @@ class Decoding:
     """The way in which a model decodes."""
 
     kind: type[Decoder]
-    flash: bool = False  # over the cache
+    flash: bool = False  # over the cache, in each layer that it takes
+    padded: bool = False  # are the prompts, for a cache of ours
+
+    def cache(self, rows: int, positions: int) -> Cache:
+        return Cache(rows, positions, self.flash, self.padded)
 
 
 def choose_decoding(net: Network, name: str, compile: bool) -> Decoding:
@@ -145,17 +159,33 @@ def choose_decoding(net: Network, name: str, compile: bool) -> Decoding:
     net.autocasts = False
     autocast_if_needed(net)
     expected = own_logits(net).view(len(PROBES), PROBE_STEPS, -1)
+    expected = torch.cat([expected[rows, step] for step, rows in enumerate(_PROBED_ROWS)])
 
     def check(way: Decoding) -> None:
-        net.take(paths if issubclass(way.kind, SlotDecoder) else Paths(head=paths.head))
-        _check_decoder(net, way, expected)
-        if way == Decoding(SlotDecoder, flash=True):
+        has_slots = issubclass(way.kind, SlotDecoder)
+        if has_slots:
+            check_layers(net, packed=False)
+        net.take(Paths(head=paths.head, packed=has_slots))
+        found = _probe_logits(net, way)
+        compare(found, expected, net.dtype)
+        if (
+            way.kind is GraphDecoder
+        ):  # 16 bits would hide a position that is off by one, but these run the same kernels.
+            unrecorded = _probe_logits(net, replace(way, kind=SlotDecoder))
+            compare(found[:9], unrecorded[:9], torch.float32, "replayed logits")
+        elif way.flash:
             check_long_rows(net.dtype)
 
-    if paths.packed and works(name, "a cache of fixed size", partial(check, Decoding(SlotDecoder))):
-        way = Decoding(SlotDecoder)
-        if paths.flash and works(name, "flash attention in decoding", partial(check, replace(way, flash=True))):
-            way = replace(way, flash=True)
+    way = Decoding(SlotDecoder, padded=not paths.packed)
+    if not net.seq2seq and works(name, "a cache of fixed size", partial(check, way)):
+        flash = replace(way, flash=True)
+        attends = any(hasattr(module, "is_causal") for module in net.modules())
+        if (
+            has_flash(net.dtype)
+            and (paths.flash if paths.packed else attends)
+            and works(name, "flash attention in decoding", partial(check, flash))
+        ):
+            way = flash
         if compile:
             compile_layers(net, name, "compiled decoding", partial(check, way))
         if device().type == "cuda" and works(name, "a CUDA graph", partial(check, replace(way, kind=GraphDecoder))):
@@ -167,9 +197,12 @@ def choose_decoding(net: Network, name: str, compile: bool) -> Decoding:
     return Decoding(Decoder)
 
 
-def _check_decoder(net: Network, way: Decoding, expected: Tensor) -> None:
-    """Decode the probes' answers, and half way drop a row and swap the others."""
-    cache = Cache(len(PROBES), len(net.soft_prompt()[1]) + 3 + PROBE_STEPS, way.flash)
+_PROBED_ROWS = [[0, 1, 2]] * 3 + [[2, 0]] * 2  # at each step: half way a row is dropped, and the others swap
+
+
+def _probe_logits(net: Network, way: Decoding) -> Tensor:
+    """Decode the probes' answers."""
+    cache = way.cache(len(PROBES), len(net.soft_prompt()[1]) + 3 + PROBE_STEPS)
     limits = [PROBE_STEPS] * len(PROBES)
     if way.kind is GraphDecoder:
         decoder: Decoder = GraphDecoder(net, PROBES, limits, WHOLE, Graphs(net, cache, is_probed=True))
@@ -178,14 +211,11 @@ def _check_decoder(net: Network, way: Decoding, expected: Tensor) -> None:
     else:
         decoder = way.kind(net, PROBES, limits, WHOLE)
 
-    answers = to_device([example.answer for example in PROBES])
-    rows = to_device([0, 1, 2])
     found = [decoder.next_logits(None)]
-    wanted = [expected[:, 0]]
-    for step in range(1, PROBE_STEPS):
-        if step == 3:
-            rows = to_device([2, 0])
-            decoder.keep(rows)
-        found.append(decoder.next_logits(answers[rows, step - 1]))
-        wanted.append(expected[rows, step])
-    compare(torch.cat(found), torch.cat(wanted), net.dtype)
+    for step, (before, rows) in enumerate(pairwise(_PROBED_ROWS)):
+        if rows != before:
+            decoder.keep(to_device(rows))
+        found.append(decoder.next_logits(to_device([PROBES[row].answer[step] for row in rows])))
+    if way.flash and not any(slots.takes_flash for slots in cache.layers.values()):
+        raise NotImplementedError(FLASH_LIMITS)
+    return torch.cat(found)

@@ -86,7 +86,7 @@ class Head:
         if self.weight is not None:
             head.weight = self.weight.detach().to(self.dtype)
         if self.bias is not None:
-            head.bias = self.bias.detach().to(self.dtype)
+            head.bias = self.bias.detach()
         return head
 
     def project(self, hidden: Tensor) -> Tensor:
@@ -94,11 +94,9 @@ class Head:
             return hidden
         hidden = hidden.to(self.dtype)
         weight = self.weight.to(self.dtype)
-        pieces = []
-        for words in _aligned(weight):
-            bias = None if self.bias is None else self.bias[words].to(self.dtype)
-            pieces.append(linear(hidden, weight[words], bias))
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+        pieces = [_unrounded_product(hidden, weight[words]) for words in _aligned(weight)]
+        projected = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+        return projected if self.bias is None else projected + self.bias
 
     def finish(self, projected: Tensor) -> Tensor:
         logits = projected.float()
@@ -121,18 +119,31 @@ class Head:
         """`project`'s backward pass. It adds to the two sums in place, where autograd would make a new [V, D]."""
         if self.weight is None:
             return upstream
-        hidden = hidden.to(upstream.dtype)
+        # In fp16 the loss scale comes later, and until then small gradients would vanish.
+        dtype = torch.float32 if self.dtype == torch.float16 else self.dtype
+        hidden = hidden.to(dtype)
         through = []
         for words in _aligned(self.weight):
-            piece = upstream[:, words].contiguous()
-            through.append(piece @ self.weight[words].to(piece.dtype))
-            if weight_sum is not None and (piece.is_cpu or piece.dtype == torch.float32):
+            piece = upstream[:, words].to(dtype).contiguous()
+            through.append(piece @ self.weight[words].to(dtype))
+            if weight_sum is not None and (piece.is_cpu or dtype == torch.float32):
                 weight_sum[words].addmm_(piece.T.float(), hidden.float())
             elif weight_sum is not None:
-                weight_sum[words].add_(piece.T @ hidden)
+                torch.addmm(weight_sum[words], piece.T, hidden, out_dtype=torch.float32, out=weight_sum[words])
         if bias_sum is not None:
             bias_sum += upstream.sum(0)
         return sum(through[1:], through[0])
+
+
+def _unrounded_product(hidden: Tensor, weight: Tensor) -> Tensor:
+    """hidden @ weight.T in float32. GPT-2's logits lie near -100, where bf16 has steps of 0.5."""
+    if hidden.dtype == torch.float32:
+        return linear(hidden, weight, None)
+    if hidden.is_cuda and not torch.is_grad_enabled():
+        return torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    # That has no gradient, and no kernel for a CPU. But addmm rounds only at its end, so it finds what was rounded off.
+    rounded = hidden.detach() @ weight.detach().T
+    return rounded.float() + torch.addmm(rounded, hidden, weight.T, beta=-1)
 
 
 def _aligned(weight: Tensor) -> list[slice]:
@@ -227,9 +238,7 @@ def sum_chunks(
     sums: dict[str, Any] = {}
     for chunk in _chunks(hidden, vocabulary):
         with torch.no_grad():
-            projected = head.project(hidden[chunk]).detach()
-        if projected.dtype == torch.float16:  # The loss scale comes later, and until then small gradients would vanish.
-            projected = projected.float()
+            projected = head.project(hidden[chunk]).detach().float()
         learned = [(hidden, projected.requires_grad_())] if hidden in gradients else []
         sources = [other._replace(rows=other.rows[chunk].detach()) for other in others]
         for other, source in zip(others, sources, strict=True):

@@ -185,7 +185,7 @@ class Network(nn.Module):
 
         stack = self.hf.get_decoder() if self.seq2seq else self.hf
         head = self.hf.get_output_embeddings()
-        inputs.setdefault("use_cache", False)
+        inputs.setdefault("use_cache", any(isinstance(value, transformers.Cache) for value in inputs.values()))
         if self.has_router:
             inputs.setdefault("output_router_logits", False)
         with ExitStack() as hooks:

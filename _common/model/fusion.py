@@ -15,7 +15,7 @@ from transformers.activations import NewGELUActivation
 from ..data.batch import Batch, Example
 from .chunked_logits import Function, Head, Source, run_chunk
 from .forward import Network, layers
-from .probes import compare, objection_to, works
+from .probes import compare, embedding_gradient, objection_to, works
 
 
 def fuse_operators(hf: nn.Module) -> None:
@@ -77,6 +77,7 @@ def _compiler() -> Callable[[Any], Any]:
     shapes_config.use_duck_shape = False  # or sizes that are equal once are taken to be equal always
     config: Any = torch._dynamo.config
     config.skip_nnmodule_hook_guards = False  # or a student with LoRA's hooks runs its teacher's graph, without them
+    config.optimize_ddp = False  # or each layer is cut into a graph for each of DDP's buckets
     config.recompile_limit = 64  # Teacher, student and decoder may all run one class's code.
     return partial(torch.compile, dynamic=True)
 
@@ -92,11 +93,21 @@ def compile_layers(net: Network, name: str, label: str, check: Callable[[], None
 
 
 @torch.no_grad()
-def compile_for_training(net: Network, name: str) -> None:
+def compile_for_training(net: Network, name: str, backward: bool) -> None:
     """The compiler tunes its kernels to the first sizes that it meets, so this probe has several hundred tokens."""
     batch = Batch([Example([3 + row % 5, 3 + row // 5 % 5, 3 + row // 25, 4, 7, 5], [3]) for row in range(125)])
-    expected = net(batch).hidden
-    compile_layers(net, name, "compiled layers", lambda: compare(net(batch).hidden, expected, net.dtype))
+
+    def run() -> tuple[Tensor, Tensor | None]:
+        return net(batch).hidden, embedding_gradient(net, lambda: net(batch).hidden) if backward else None
+
+    def check() -> None:
+        hidden, gradient = run()
+        compare(hidden, own_hidden, net.dtype)
+        if gradient is not None and own_gradient is not None:
+            compare(gradient, own_gradient, net.dtype, "gradients", slack=8)
+
+    own_hidden, own_gradient = run()
+    compile_layers(net, name, "compiled layers", check)
 
 
 _compiles: dict[tuple, bool] = {}  # for each function that `chunked` was given, with and without gradient

@@ -4,11 +4,13 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from transformers import DynamicCache
 
 from ..data.splits import Data
 from ..distributed import device, say, world_size
@@ -56,9 +58,31 @@ PREFILL_TOKENS = 8192  # in one of the passes that read the prompts for decoding
 
 
 def decoding_bytes_per_row(config: Any, dtype: torch.dtype, positions: int) -> int:
-    """Its KV cache, and its logits with the copies that sampling makes."""
+    """Its KV cache, its recurrent states, and its logits with the copies that sampling makes."""
     sizes = _sizes(config)
-    return positions * 2 * sizes.depth * sizes.keys * dtype.itemsize + 32 * config.get_text_config().vocab_size
+    with_keys, with_states = sizes.depth, 0
+    config = config.get_text_config()
+    with suppress(KeyError, AttributeError):  # A model with a cache of its own has layers that this one doesn't know.
+        layers = DynamicCache(config=config).layers
+        with_states = sum(hasattr(layer, "conv_states") for layer in layers)
+        with_keys = sum(hasattr(layer, "keys") for layer in layers) if with_states else sizes.depth
+    depth = _first(config, "linear_key_head_dim", "state_size", "mamba_d_state", "ssm_state_size", default=4)
+    states = 2 * with_states * 2 * sizes.width * depth * 4  # Recording a graph takes a copy of them.
+    return positions * 2 * with_keys * sizes.keys * dtype.itemsize + states + 32 * config.vocab_size
+
+
+def next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def room_for_prompts(longest: int, most: int) -> int:
+    """The positions for prompts in a cache that is kept, since the next steps' may be longer."""
+    return max(longest, min(next_power_of_two(longest), most))
+
+
+def keeps_cache(held: float, training: float, total: float) -> bool:
+    """Whether the bytes `held` for decoding stay on the GPU between steps, beside the peak of `training`."""
+    return held <= 0.02 * total or held + training <= 0.85 * total
 
 
 def rows_per_wave(config: Any, dtype: torch.dtype, positions: int, rows: int, free: float) -> int:
@@ -211,7 +235,7 @@ class Plan:
             return training
         room = _USABLE * total - held.total()
         kept, passing = self._decoding(self.shapes[0], rows, room)
-        if kept.total() <= 0.02 * total or (kept + training).total() <= 0.85 * total:  # as Scheduler decides
+        if keeps_cache(kept.total(), training.total(), total):
             training += kept
         phases = [training, held + kept + passing]
         if self.teacher_samples:
@@ -267,9 +291,7 @@ class Plan:
         copied = (shape.trained + shape.frozen * self.sharded) * self.dtype.itemsize
         if self.dtype == torch.float32 and not self.sharded:
             copied = 0
-        longest = int(self.prompts.max())
-        longest = max(longest, min(1 << (longest - 1).bit_length(), self.args.max_prompt_length))
-        positions = longest + self.args.max_new_tokens
+        positions = room_for_prompts(int(self.prompts.max()), self.args.max_prompt_length) + self.args.max_new_tokens
         rows = rows_per_wave(config, self.dtype, positions, rows, room - copied)
         prefill = min(rows * self.prompts.mean(), PREFILL_TOKENS) * passing_bytes_per_token(config, self.dtype)
         kept = _bytes(generation=copied + rows * decoding_bytes_per_row(config, self.dtype, positions))

@@ -1,7 +1,8 @@
 """Attention over rows that are laid end to end, so that no padding is computed.
 
 Queries are [B, heads, tokens, D] and results [B, tokens, heads, D], as transformers has them. Keys and values may
-have fewer heads. `options` are what the layer passes: `scaling`, `dropout`, `softcap` and `sliding_window`.
+have fewer heads. `options` are what the layer passes: `scaling`, `dropout`, `softcap`, `sliding_window`, and the
+attention sinks `s_aux`.
 """
 
 import math
@@ -25,34 +26,36 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Row
     """Ordinary attention, on any device. With no mask it is causal."""
     scale = options.get("scaling") or q.shape[-1] ** -0.5
     dropout = options.get("dropout", 0.0)
-    cap = options.get("softcap")
+    cap, sinks = options.get("softcap"), options.get("s_aux")
     group = q.shape[1] // k.shape[1]
     if group > 1:
         k = k.repeat_interleave(group, 1)
         v = v.repeat_interleave(group, 1)
-    if not cap:
+    if not cap and sinks is None:
         out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
         return out.transpose(1, 2)
 
-    scores = (q @ k.mT * scale / cap).tanh() * cap
+    scores = q @ k.mT * scale
+    if cap:
+        scores = (scores / cap).tanh() * cap
     if mask is None:
         mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril()
-    if mask.dtype == torch.bool:
-        scores = scores.where(mask, -math.inf)
-    else:
-        scores = scores + mask
-    weights = F.dropout(scores.float().softmax(-1), dropout)
-    return (weights.to(v.dtype) @ v).transpose(1, 2)
+    scores = (scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask).float()
+    weights = scores.softmax(-1)
+    if sinks is not None:  # Each head's sink takes its share of the attention, and has no value.
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks.view(q.shape[1], -1, 1)).sigmoid()
+    return (F.dropout(weights, dropout).to(v.dtype) @ v).transpose(1, 2)
 
 
-FLASH_LIMITS = "it takes only 16-bit heads of 8, 16, ... 256, and no soft cap"
+FLASH_LIMITS = "it takes only 16-bit heads of 8, 16, ... 256, with no soft cap or sinks"
 
 
 def flash_takes(q: Tensor, v: Tensor, options: Row) -> bool:
     size = q.shape[-1]
     usual_heads = size == v.shape[-1] and size in range(8, 257, 8)
+    is_plain = not options.get("softcap") and options.get("s_aux") is None
     lacks_backward = size > 192 and options.get("dropout")  # On a 4090 or an L40S, that kernel silently does nothing.
-    return usual_heads and v.dtype.itemsize == 2 and not options.get("softcap") and not lacks_backward
+    return usual_heads and v.dtype.itemsize == 2 and is_plain and not lacks_backward
 
 
 def flash(
@@ -156,10 +159,9 @@ class PackedRows:
 @torch.compiler.disable  # The compiler would specialise on the rows' number and lengths.
 def _attend_by_layout(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, _: None, **options: Any) -> Any:
     """What transformers calls for attention on the fast path. `layout` is packed rows, or a decoder's cache."""
-    # A few tokens would not show these two, so they are refused.
     if "sliding_window" not in options and getattr(layer.config, "sliding_window", None):
-        raise NotImplementedError("only its mask knows of its window")
-    if options.get("s_aux") is not None:
+        raise NotImplementedError("only its mask knows of its window")  # A few tokens would not show that.
+    if options.get("s_aux") is not None and torch.is_grad_enabled():  # Packed, they would be trained a row at a time.
         raise NotImplementedError("it has attention sinks")
     out = options["layout"].attend(layer, q, k, v, options)
     return out.contiguous(), None

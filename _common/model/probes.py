@@ -1,9 +1,12 @@
 """The probes. A fast path is taken only if, on this device, it agrees with the model's own forward pass."""
 
+import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -48,6 +51,9 @@ def probe(net: Network, name: str) -> None:
     share = f"{trained:,} trainable ({trained / total:.3%})" if trained else "frozen"
     dtype = str(net.dtype).removeprefix("torch.")
     say(f"{name}: {total:,} parameters, {share}; {dtype} on {world_size()} x {device().type}")
+    has_delta_rule = any(re.fullmatch(r"\w*chunk_\w*delta_\w+", key) for key in vars(inspect.getmodule(net.hf)))
+    if has_delta_rule and device().type == "cuda" and not find_spec("fla"):
+        say(f"{name}'s linear attention is faster with its own kernels: pip install flash-linear-attention")
 
 
 # --- Comparing ---
@@ -114,19 +120,18 @@ def _choose_paths(net: Network, name: str) -> Paths:
     autocast_if_needed(net)
     _check_model(net)
     expected = own_logits(net)
-    own_gradient = cache(partial(_gradient, net, partial(own_logits, net)))
+    own_gradient = cache(partial(embedding_gradient, net, partial(own_logits, net)))
 
     def check_packing(paths: Paths) -> None:
-        _check_layers(net)
+        check_layers(net, packed=True)
         compare(_logits(net, paths), expected, net.dtype)
-        gradient = _gradient(net, partial(_logits, net, paths))
+        gradient = embedding_gradient(net, partial(_logits, net, paths))
         compare(gradient, own_gradient(), net.dtype, "gradients", slack=8)  # They round far more than logits do.
         if paths.flash:
             _check_flash_serves(net)
             _check_flash_window(net.dtype)
 
-    is_old = device().type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
-    if is_old:
+    if device().type == "cuda" and not has_flash(torch.float16):
         advice = "; --dtype fp16 would at least use its tensor cores" if net.dtype != torch.float16 else ""
         fall_back(f"{name} runs without flash attention", f"this GPU is older than Ampere{advice}")
     padded = Paths(head=works(name, "a chunked output head", partial(_check_head, net, expected)))
@@ -134,8 +139,11 @@ def _choose_paths(net: Network, name: str) -> Paths:
     flash = replace(packed, flash=True)
     if net.seq2seq or not works(name, "packed rows", partial(check_packing, packed)):
         return padded
-    has_flash = device().type == "cuda" and net.dtype.itemsize == 2 and not is_old
-    return flash if has_flash and works(name, "flash attention", partial(check_packing, flash)) else packed
+    return flash if has_flash(net.dtype) and works(name, "flash attention", partial(check_packing, flash)) else packed
+
+
+def has_flash(dtype: torch.dtype) -> bool:
+    return device().type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def _check_model(net: Network) -> None:
@@ -173,24 +181,29 @@ def _check_head_backward(net: Network) -> None:
     hidden = net(Batch(PROBES[:1])).hidden.requires_grad_()
     with torch.enable_grad():
         projected = head.project(hidden)
-    upstream = projected.float().softmax(-1).to(projected.dtype)
+    upstream = projected.detach().softmax(-1)
     (expected,) = torch.autograd.grad(projected, hidden, upstream)
-    compare(head.backward(hidden, upstream, None, None), expected, net.dtype, "head's gradients")
+    weight = net.hf.get_output_embeddings().weight
+    weight_sum = torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad else None
+    compare(head.backward(hidden, upstream, weight_sum, None), expected, net.dtype, "head's gradients")
+    if weight_sum is not None:
+        compare(weight_sum[:8], upstream[:, :8].T @ hidden.float(), net.dtype, "head's gradients")
 
 
-def _check_layers(net: Network) -> None:
-    """Some layers see across packed rows in ways that a few tokens might not show."""
+def check_layers(net: Network, packed: bool) -> None:
+    """Refuse the layers that our attention would get wrong in ways that a few tokens might not show."""
     kinds = set(getattr(net.hf.config.get_text_config(), "layer_types", None) or ())
-    unusual = kinds - {"full_attention", "sliding_attention"}
+    attending = {kind for kind in kinds if kind.endswith("_attention")} - {"linear_attention"}
+    unusual = (kinds if packed else attending) - {"full_attention", "sliding_attention"}
     if unusual:
         raise NotImplementedError(f"it has layers of {', '.join(sorted(unusual))}")
-    if not net.hf.is_backend_compatible() or net.own_attention == "plainkd_prefix":
+    if (packed and not net.hf.is_backend_compatible()) or net.own_attention == "plainkd_prefix":
         raise NotImplementedError("it computes attention in a way of its own")
 
 
 @torch.enable_grad()
-def _gradient(net: Network, logits: Callable[[], Tensor]) -> Tensor:
-    """The gradient of the probes' likelihood with respect to their tokens' embeddings, which crosses every layer."""
+def embedding_gradient(net: Network, logits: Callable[[], Tensor]) -> Tensor:
+    """The gradient of a likelihood with respect to the embeddings of ids up to 7, which crosses every layer."""
     embeddings = net.hf.get_input_embeddings()
     nudges = torch.zeros(8, embeddings.weight.shape[1], device=device(), requires_grad=True)
 
@@ -198,8 +211,8 @@ def _gradient(net: Network, logits: Callable[[], Tensor]) -> Tensor:
         return embedded + nudges[ids[0]].to(embedded.dtype)
 
     with embeddings.register_forward_hook(nudge):
-        likelihood = logits().log_softmax(-1).gather(1, Batch(PROBES).labels[:, None])
-    (gradient,) = torch.autograd.grad(likelihood.sum() / 64, nudges)  # Small enough not to overflow in fp16.
+        likelihood = logits().float().log_softmax(-1).diagonal()
+    (gradient,) = torch.autograd.grad(likelihood.mean() / 4, nudges)  # Small enough not to overflow in fp16.
     return gradient.view(1, -1)
 
 

@@ -1,16 +1,14 @@
 """Decoding alone: our loops, or generate(), on the same batches of prompts."""
 
 import sys
-from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
-from workload import DEVICE, DTYPE, PRECISION, Meter, draw_as_we_do, flags, prompts
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
+from workload import DEVICE, DTYPE, PRECISION, Meter, flags, prompts
 
 
 def ours(args, seq2seq):
+    sys.path.insert(0, args.code)
     import common
     import seq2seq_ft
 
@@ -18,7 +16,7 @@ def ours(args, seq2seq):
         model=args.student,
         max_prompt_length=args.max_prompt_length,
         max_new_tokens=args.max_new_tokens,
-        temperature=float(args.mode == "sampled"),
+        temperature=0.0,
         beams=4 if args.mode == "beam" else 1,
         dtype=PRECISION,
     )
@@ -35,13 +33,11 @@ def ours(args, seq2seq):
 
 
 def theirs(args, seq2seq):
-    tokenizer = AutoTokenizer.from_pretrained(args.student, padding_side="right" if seq2seq else "left")
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer, padding_side="right" if seq2seq else "left")
     tokenizer.pad_token, end = tokenizer.pad_token or tokenizer.eos_token, tokenizer.eos_token_id
     kind = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
     model = kind.from_pretrained(args.student, dtype=DTYPE).to(DEVICE).eval()
-    options = {"greedy": {}, "sampled": {"do_sample": True, "top_k": 0}, "beam": {"num_beams": 4}}[args.mode]
-    if args.mode == "sampled":
-        draw_as_we_do(model, args, tokenizer)
+    options = {"num_beams": 4 if args.mode == "beam" else 1}
 
     def decode(texts, step):
         batch = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
@@ -55,13 +51,13 @@ def theirs(args, seq2seq):
 def main() -> None:
     parser = flags(__doc__)
     parser.add_argument("side", choices=["ours", "generate"])
-    parser.add_argument("mode", choices=["greedy", "sampled", "beam"])
+    parser.add_argument("mode", choices=["greedy", "beam"])
     args = parser.parse_args()
     torch.manual_seed(0)
     decode = (ours if args.side == "ours" else theirs)(
         args, AutoConfig.from_pretrained(args.student).is_encoder_decoder
     )
-    texts, tokens = prompts(args, AutoTokenizer.from_pretrained(args.student)), []
+    texts, tokens = prompts(args, AutoTokenizer.from_pretrained(args.tokenizer)), []
     meter = Meter()
     for step in range(args.steps):
         tokens.append(sum(map(len, decode(texts[step * args.batch_size : (step + 1) * args.batch_size], step))))

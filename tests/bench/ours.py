@@ -8,10 +8,11 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
 
+from parts import Parts
 from transformers import AutoTokenizer
-from workload import PRECISION, SIMULATOR, Meter, flags, rows
+from workload import PRECISION, SIMULATOR, WARM_UP_STEPS, Meter, flags, rows
 
-PASSED_ON = ("batch_size", "max_prompt_length", "max_new_tokens", "seed")
+PASSED_ON = ("tokenizer", "batch_size", "max_prompt_length", "max_new_tokens", "seed")
 
 
 class Measured(Exception):
@@ -24,6 +25,7 @@ def command_line(args, folder):
     words = {
         "promptkd": pair,
         "kd": [*pair, "--on-policy=1", "--loss=reverse_kl"],
+        "word-kd": [*pair, "--loss=jsd"],
         "sft": ["--model", args.student],
         "scoring": ["--model", args.student, "--dev", source, f"--eval-limit={args.batch_size}", "--temperature=1"],
     }[args.job]
@@ -45,9 +47,11 @@ def count_cache_slots(script):
 
     def counted_sample(model, examples, *rest):
         answers = sample(model, examples, *rest)
+        kinds = getattr(model.config, "layer_types", None) or []
+        layers = model.config.num_hidden_layers - kinds.count("linear_attention")
         for example, answer in zip(examples, answers, strict=True):
             filled = sum(len(example.prompt) + taken for taken in range(1, len(answer)))
-            SIMULATOR.counts["slots_filled"] += filled * model.config.num_hidden_layers
+            SIMULATOR.counts["slots_filled"] += filled * layers
         return answers
 
     flash._rows, script.sample = counted_rows, counted_sample
@@ -55,19 +59,20 @@ def count_cache_slots(script):
 
 def main() -> None:
     parser = flags(f"{__doc__} Other flags go to the script.")
-    parser.add_argument("job", choices=["promptkd", "kd", "sft", "scoring"])
-    parser.add_argument("--code", default=str(Path(__file__).parents[2]), help="the folder that holds the scripts")
+    parser.add_argument("job", choices=["promptkd", "kd", "word-kd", "sft", "scoring"])
     args, others = parser.parse_known_args()
     sys.path.insert(0, args.code)
-    script = importlib.import_module("sft" if args.job == "scoring" else args.job)
+    script = importlib.import_module({"scoring": "sft", "word-kd": "kd"}.get(args.job, args.job))
     common = script.common
     if SIMULATOR:
         count_cache_slots(script)
-    meter, tokens = Meter(), []
+    meter, tokens, parts = Meter(), [], Parts(script)
 
     def end_step(count):
         meter.end_step()
         tokens.append(count)
+        if len(tokens) == WARM_UP_STEPS:
+            parts.clear()
         if len(tokens) == args.steps:
             raise Measured
 
@@ -82,13 +87,16 @@ def main() -> None:
         end_step(sum(len(prediction.shown["prediction"].split()) + 1 for prediction in predictions))
 
     with tempfile.TemporaryDirectory() as folder:
-        found = rows(args, AutoTokenizer.from_pretrained(args.student), answers=args.job in ("sft", "scoring"))
+        found = rows(
+            args, AutoTokenizer.from_pretrained(args.tokenizer), answers=args.job in ("word-kd", "sft", "scoring")
+        )
         Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in found))
         sys.argv[1:] = command_line(args, folder) + others
         hooks = mock.patch.multiple(common.Run, log=log, report_dev=report_dev)
         with hooks, redirect_stdout(sys.stderr), suppress(Measured):
             common.launch(script.main, script.Args)
-    meter.report(f"{script.__name__}.py" + " --compile" * ("--compile" in others), tokens)
+    figures = meter.figures(f"{script.__name__}.py" + " --compile" * ("--compile" in others), tokens)
+    print(json.dumps(figures | parts.shares(sum(meter.seconds[WARM_UP_STEPS:]))))
 
 
 if __name__ == "__main__":

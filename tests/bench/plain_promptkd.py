@@ -22,7 +22,7 @@ def kl(p_logits: torch.Tensor, q_logits: torch.Tensor, mask: torch.Tensor) -> to
 def main() -> None:
     args = flags(__doc__).parse_args()
     torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(args.student, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer, padding_side="left")
     tokenizer.pad_token, eos = tokenizer.eos_token, tokenizer.eos_token_id
     student = AutoModelForCausalLM.from_pretrained(args.student, dtype=DTYPE).to(DEVICE).eval()
     teacher = AutoModelForCausalLM.from_pretrained(args.teacher, dtype=DTYPE).to(DEVICE).eval().requires_grad_(False)

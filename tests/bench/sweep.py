@@ -3,6 +3,10 @@
     python tests/bench/sweep.py [MODEL_TYPE ...] [--keep FILE]
 
 Each is built small with random weights, and held against its own forward pass on one row at a time.
+On a GPU, real or simulated, the table instead says how each decodes there in bf16:
+
+    python tests/simulated_cuda tests/bench/sweep.py
+
 The exit status is 1 if any gives a wrong result or a traceback.
 """
 
@@ -91,8 +95,8 @@ def backward(model):
 @torch.no_grad()
 def decoded_logits(model):
     """The last logits of the last and the first row, after the one between has been dropped."""
-    answers = torch.tensor([example.answer for example in EXAMPLES])
-    rows = torch.tensor([2, 0])
+    answers = common.to_device([example.answer for example in EXAMPLES])
+    rows = common.to_device([2, 0])
     with model.decoder(EXAMPLES, STEPS) as decoder:
         decoder.next_logits(None)
         decoder.next_logits(answers[:, 0])
@@ -139,6 +143,18 @@ def check_training(root, plain):
     paths = model._net.paths
     has = {"packed rows": paths.packed, "a KV cache": decoder is not common.Decoder, "a chunked head": paths.head}
     return [name for name, works in has.items() if not works]
+
+
+def check_on_gpu(root, plain):
+    """Returns how it decodes. In fp32 that must give the logits of the model's own forward pass on the CPU."""
+    with torch.no_grad():
+        wanted = own_logits(plain)
+    logits, _ = decoded_logits(load(root / "base", plain))
+    expect(logits.cpu(), wanted[[3 * STEPS - 1, STEPS - 1]], "decoding")
+    way = load(root / "base", plain, dtype="bf16")._scheduler.way
+    kinds = {"GraphDecoder": "CUDA graphs", "SlotDecoder": "A fixed cache, without graphs"}
+    kinds |= {"OwnCacheDecoder": "The model's own cache", "Decoder": "No cache"}
+    return [kinds[way.kind.__name__] + " and flash attention" * way.flash]
 
 
 def check_bf16(root, plain):
@@ -194,6 +210,8 @@ def sweep(model_type, root):
         return {"unbuilt": f"{error!r:.100}"}
     helpers.word_tokenizer(end=config.is_encoder_decoder).save_pretrained(root / "tokenizer")
 
+    if torch.cuda.is_available():
+        return {"gpu": attempt(check_on_gpu, root, plain)}
     result = {"training": attempt(check_training, root, plain)}
     if isinstance(result["training"], list):
         result["bf16"] = attempt(check_bf16, root, plain)
@@ -205,9 +223,11 @@ def verdicts(result):
     """The table's lines on which a model stands."""
     if "unbuilt" in result:
         return ["Not checked"]
-    lacks = result["training"]
+    lacks = result.get("training", result.get("gpu"))
     if isinstance(lacks, str):
         return [lacks.partition(":")[0].capitalize()]
+    if "gpu" in result:
+        return lacks
     found = [f"Right, without {' or '.join(lacks)}" if lacks else "Right and fast"]
     for name, option in (("bf16", "`--dtype bf16`"), ("lora", "`--tune lora`")):
         if result[name]:

@@ -20,7 +20,7 @@ def main() -> None:
     parser = flags(__doc__)
     parser.add_argument("--cache", choices=["static"], help="compiles generate() on a GPU")
     args = parser.parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(args.student, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     student, stopwatch = AutoModelForCausalLM.from_pretrained(args.student, dtype=DTYPE, **LOADING), Stopwatch()
     draw_as_we_do(student, args, tokenizer)

@@ -12,7 +12,7 @@ from workload import DEVICE, flags, rows
 
 def main() -> None:
     args = flags(__doc__).parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(args.student)
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     tokenizer.pad_token = tokenizer.eos_token
     found, stopwatch = rows(args, tokenizer, answers=True), Stopwatch()
     model = AutoModelForCausalLM.from_pretrained(args.student, dtype=torch.float32)  # with bf16 autocast on a GPU

@@ -8,6 +8,10 @@ import statistics
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -31,7 +35,11 @@ def flags(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--teacher", required=True)
     parser.add_argument("--student", required=True)
-    parser.add_argument("--train", required=True, help="Dolly rows, .jsonl or .jsonl.gz")
+    parser.add_argument("--tokenizer", required=True)
+    parser.add_argument("--train", help="instruction rows, .jsonl or .jsonl.gz (default: random words)")
+    parser.add_argument("--lengths", type=int, nargs=2, help="the means of a random prompt and its answer, in words")
+    parser.add_argument("--full-rows", action="store_true", help="no template, and every row has just those lengths")
+    parser.add_argument("--code", default=str(Path(__file__).parents[2]), help="the folder that holds our scripts")
     parser.add_argument("--batch-size", type=int, default=32, help="prompts per optimizer step")
     parser.add_argument("--micro-batch-size", type=int, default=2, help="of a peer; ours go by their defaults")
     parser.add_argument("--max-prompt-length", type=int, default=256)
@@ -45,7 +53,7 @@ def flags(description: str | None) -> argparse.ArgumentParser:
 def _prompt(row: dict[str, str], templated: bool) -> str:
     context = row.get("context") or row.get("input")
     if not templated:
-        return row["instruction"] + (f"\n\n{context}" if context else "") + "\n\nAnswer:"
+        return row["instruction"] + (f"\n\n{context}" if context else "") + "\n\nAnswer: "
     return (
         "Below is an instruction that describes a task. "
         "Write a response that appropriately completes the request.\n\n"
@@ -55,24 +63,38 @@ def _prompt(row: dict[str, str], templated: bool) -> str:
     )
 
 
+def _given_rows(args: argparse.Namespace, vocabulary: int) -> Iterator[dict[str, str]]:
+    if args.train:
+        with (gzip.open if args.train.endswith(".gz") else open)(args.train, "rt", encoding="utf-8") as lines:
+            yield from map(json.loads, lines)
+        return
+    rng = np.random.default_rng(0)
+
+    def text(mean: int) -> str:
+        count = mean if args.full_rows else max(1, round(rng.gamma(2, mean / 2)))
+        return " ".join(f"w{word}" for word in rng.integers(vocabulary - 2, size=count))
+
+    for _ in range(100 * args.steps * args.batch_size):
+        yield {"instruction": text(args.lengths[0]), "response": text(args.lengths[1] - 1)}  # and its stop token
+
+
 def rows(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, answers: bool = False) -> list[dict[str, str]]:
-    """The file's first rows that fit, in order. With `answers`, these must fit too."""
+    """The first rows that fit, in order. With `answers`, these must fit too."""
     found, beginnings = [], set()
-    with (gzip.open if args.train.endswith(".gz") else open)(args.train, "rt", encoding="utf-8") as lines:
-        for row in map(json.loads, lines):
-            prompt = _prompt(row, templated=not args.unshared)
-            answer = (row.get("response") or row.get("output") or "").strip()
-            ids = tokenizer.encode(prompt)
-            beginning = (len(found) // args.batch_size, ids[0])
-            if len(ids) > args.max_prompt_length or (args.unshared and beginning in beginnings):
-                continue
-            if answers and not 0 < len(tokenizer.encode(answer)) < args.max_new_tokens:
-                continue
-            beginnings.add(beginning)
-            found.append({"prompt": prompt, "completion": answer} if answers else {"prompt": prompt})
-            if len(found) == args.steps * args.batch_size:
-                return found
-    raise SystemExit(f"{args.train} has only {len(found)} rows that fit; lower --steps")
+    for row in _given_rows(args, len(tokenizer)):
+        prompt = row["instruction"] + " " if args.full_rows else _prompt(row, templated=not args.unshared)
+        answer = (row.get("response") or row.get("output") or "").strip()
+        ids = tokenizer.encode(prompt)
+        beginning = (len(found) // args.batch_size, ids[0])
+        if len(ids) > args.max_prompt_length or (args.unshared and beginning in beginnings):
+            continue
+        if answers and not 0 < len(tokenizer.encode(answer)) < args.max_new_tokens:
+            continue
+        beginnings.add(beginning)
+        found.append({"prompt": prompt, "completion": answer} if answers else {"prompt": prompt})
+        if len(found) == args.steps * args.batch_size:
+            return found
+    raise SystemExit(f"only {len(found)} rows fit; lower --steps")
 
 
 def prompts(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> list[str]:
@@ -126,15 +148,21 @@ class Meter:
         self.seconds.append(time.perf_counter() - self._start)
         self.restart()
 
-    def report(self, name: str, tokens: list[float]) -> None:
-        """Print the means over the warm steps."""
+    def figures(self, name: str, tokens: list[float]) -> dict:
+        """The means over the warm steps."""
         warm = slice(WARM_UP_STEPS, None)
-        figures = {"name": name, "tokens": statistics.mean(tokens[warm])}
-        if SIMULATOR:  # Its seconds say nothing of a GPU's.
-            counts = self.counts[warm]
-            figures |= {key: total / len(counts) for key, total in sum(counts, Counter()).items()}
-        else:
-            resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else resident
-            figures |= {"seconds": statistics.mean(self.seconds[warm]), "peak_gib": peak / 2**30}
-        print(json.dumps(figures), flush=True)
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else resident
+        figures = {"name": name, "tokens": statistics.mean(tokens[warm]), "peak_gib": peak / 2**30}
+        figures |= {key: total / len(self.counts[warm]) for key, total in sum(self.counts[warm], Counter()).items()}
+        return figures | {"seconds": statistics.mean(self.seconds[warm])}
+
+    def report(self, name: str, tokens: list[float]) -> None:
+        print(json.dumps(self.figures(name, tokens)), flush=True)
+
+
+if __name__ == "__main__":
+    where = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    libraries = [f"{name} {version(name)}" for name in ("torch", "transformers", "trl") if find_spec(name)]
+    libraries += ["flash-linear-attention"] * bool(find_spec("fla"))
+    print(json.dumps({"has_gpu": DEVICE.type == "cuda", "description": ", ".join([where, PRECISION, *libraries])}))

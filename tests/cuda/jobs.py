@@ -41,7 +41,7 @@ def _row_key(model, example, key):
 def _watch(script):
     """The report, which fills as the script runs."""
     report = {"models": [], "answers": {}, "probed_on": []}
-    adopt, sample, gradient = common.Model.use, getattr(script, "sample", None), probes._gradient
+    adopt, sample, gradient = common.Model.use, getattr(script, "sample", None), probes.embedding_gradient
 
     def noting_adopt(model, *args):
         adopt(model, *args)
@@ -57,7 +57,7 @@ def _watch(script):
         report["probed_on"].append([found.device.type, net.paths.flash])
         return found
 
-    common.Model.use, script.sample, probes._gradient = noting_adopt, noting_sample, noting_gradient
+    common.Model.use, script.sample, probes.embedding_gradient = noting_adopt, noting_sample, noting_gradient
     return report
 
 

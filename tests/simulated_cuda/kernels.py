@@ -137,6 +137,8 @@ def _rms_norm_backward(op, grad, x, shape, scale, weight, wanted):
 
 def _product(op, *args, **kwargs):
     """A GPU adds up 16-bit products in float32. So does this, which on many CPUs is also ten times as fast."""
+    if isinstance(args[-1], torch.dtype):  # out_dtype, for which the CPU has no kernel
+        return op.overloadpacket(*(x.float() for x in args[:-1]), **kwargs)
     if "out" in kwargs or {getattr(x, "dtype", None) for x in args} not in ({torch.bfloat16}, {torch.float16}):
         return op(*args, **kwargs)
     return op(*(x.float() for x in args), **kwargs).to(args[0].dtype)
