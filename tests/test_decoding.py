@@ -14,6 +14,7 @@ import promptkd
 import rank_ft
 import seq2seq_ft
 import sft
+from _common.decoding.decoders import SlotDecoder
 from _common.decoding.scheduler import Decoding
 from _common.model.chunked_logits import linear
 from examples.forks import context_kd, cross_tokenizer, distillm, minillm, opd, stored_kd
@@ -41,6 +42,14 @@ def test_greedy_equals_generate(tiny, family):
     for penalty in (1.0, 3.0):  # A random model mostly repeats itself; the penalty makes it wander, and end.
         answers = promptkd.sample(model, EXAMPLES, (0, 0), flags(temperature=0, repetition_penalty=penalty))
         assert answers == generated(tiny(family), EXAMPLES, repetition_penalty=penalty)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gpt_oss", "falcon_h1"])
+def test_a_model_that_cannot_be_packed_has_a_fixed_cache_and_equals_generate(small, family):
+    model = load(small(family))
+    assert model._scheduler.way == Decoding(SlotDecoder, padded=True)
+    answers = promptkd.sample(model, EXAMPLES[:4], (0, 0), flags(temperature=0, max_new_tokens=16))
+    assert answers == generated(small(family), EXAMPLES[:4], max_new_tokens=16)
 
 
 @pytest.mark.parametrize("family", [*DECODERS, "t5", "bart"])
@@ -91,6 +100,7 @@ def test_frequencies_match_the_distribution(tiny, settings):
 
 def test_sampling_has_no_dropout_and_sees_the_latest_weights(tiny):
     model, args = load(tiny(), dropout=0.5, activation_checkpointing=True), flags(temperature=0, repetition_penalty=3)
+    promptkd.sample(model, EXAMPLES, (0, 0), flags(max_new_tokens=40))  # long enough for oneDNN's copy of the weights
     model(common.Batch(EXAMPLES), dropout=True)
     before = promptkd.sample(model, EXAMPLES, (0, 0), args)
     assert before == generated(tiny(), EXAMPLES, repetition_penalty=3.0)

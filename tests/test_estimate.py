@@ -12,7 +12,7 @@ from helpers import ROOT, VOCABULARY, WORDS, argv, execute, run, word_tokenizer,
 
 import kd
 import sft
-from _common.model.memory import rows_per_wave
+from _common.model.memory import decoding_bytes_per_row, rows_per_wave
 
 
 def config_only(folder, width, depth, inner):
@@ -121,3 +121,10 @@ def test_a_wave_has_as_many_rows_as_fit(free_gib, rows):
     """Qwen3-1.7B keeps 2 × 28 × 1,024 numbers a token, so 64 rows of 4,352 tokens take 29.75 GiB in bf16."""
     sizes = {"hidden_size": 2048, "num_hidden_layers": 28, "num_key_value_heads": 8, "intermediate_size": 6144}
     assert rows_per_wave(tf.Qwen3Config(**sizes), torch.bfloat16, 4352, 64, free_gib * 2**30) == rows
+
+
+def test_only_layers_that_attend_have_a_kv_cache():
+    config = tf.Qwen3_5TextConfig()  # One layer in four attends, with 4 heads of 256.
+    short, long = (decoding_bytes_per_row(config, torch.bfloat16, positions) for positions in (0, 1000))
+    assert long - short == 1000 * 8 * 2 * 4 * 256 * 2
+    assert short > 24 * 32 * 128 * 128 * 4  # the other layers' states

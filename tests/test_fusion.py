@@ -1,5 +1,6 @@
 """Fused operators, and --compile."""
 
+import inspect
 import pickle
 from collections import Counter
 from functools import partial
@@ -131,3 +132,25 @@ def test_a_student_that_starts_as_its_teacher_keeps_its_compiled_loss(tiny, back
     model.args.compile = True
     assert common.chunked(promptkd.student_losses, model(batch), model(batch))["loss"] == 0
     assert list(fusion._compiles.values()) == [True]
+
+
+def test_a_compiler_that_is_wrong_only_in_the_backward_pass_is_caught(tiny, monkeypatch, capsys):
+    def compile_badly(function, **_):
+        def run(hidden, *rest, **options):
+            return function(2 * hidden - hidden.detach(), *rest, **options)
+
+        return run
+
+    monkeypatch.setattr(fusion, "_compiler", lambda: compile_badly)
+    load(tiny("llama"), compile=True)
+    assert "runs without compiled layers (its gradients differ" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("family", "is_fused"), [("llama", True), ("cohere", False)])  # Cohere's pairs are neighbours.
+def test_only_the_usual_rotary_embedding_is_fused_and_only_for_a_while(tiny, family, is_fused):
+    hf = reference(tiny(family))
+    module = inspect.getmodule(hf)
+    own = module.apply_rotary_pos_emb
+    with fusion.fused_rope(hf):
+        assert (module.apply_rotary_pos_emb is not own) == is_fused
+    assert module.apply_rotary_pos_emb is own

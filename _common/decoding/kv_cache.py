@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..distributed import device, to_device
 from ..model.chunked_logits import Head
 from ..model.forward import Network, pad
+from ..model.fusion import fused_rope
 from ..model.memory import PREFILL_TOKENS, next_power_of_two
 from ..model.packed_attention import PackedRows, attention, flash, flash_takes
 from ..model.probes import compare
@@ -83,7 +84,8 @@ class Cache:
         """The logits after one more token for each of the first rows."""
         layout = _Step(self, len(tokens), span)
         states = self.states.of_first(len(tokens))
-        hidden, *_ = net.run(tokens[:, None], position_ids=layout.position[:, None], layout=layout, **states)
+        with fused_rope(net.hf):
+            hidden, *_ = net.run(tokens[:, None], position_ids=layout.position[:, None], layout=layout, **states)
         layout.position += layout.position > 0  # A graph's spare rows stay empty.
         return Head(net)(hidden[:, 0])
 

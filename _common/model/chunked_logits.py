@@ -12,31 +12,19 @@ from torch.utils.checkpoint import checkpoint
 from ..errors import Mistake
 from .forward import Network
 
+_HAS_MKL = torch.backends.mkl.is_available()
+
+
+def suits_onednn(x: Tensor) -> bool:
+    """For a few rows on an x86 CPU, oneDNN's product is up to twice as fast as MKL's, which torch would take."""
+    is_plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+    return is_plain and _HAS_MKL and x.is_cpu and x.dtype == torch.float32 and 0 < x.shape[:-1].numel() <= 64
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """F.linear. For a few rows on an x86 CPU, torch's own takes up to four times as long as these."""
-    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and _HAS_MKL
-    if not plain or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-        return F.linear(x, weight, bias)
-    return (_opaque_linear if torch.compiler.is_compiling() else _cpu_linear)(x, weight, bias)
-
-
-def _cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    rows = x.shape[:-1].numel()
-    if not 0 < rows <= 64:
-        return F.linear(x, weight, bias)
-    too_small_for_onednn = 1 < rows <= 8 and weight.numel() <= 2**21  # to pay for its set-up
-    if too_small_for_onednn and weight.is_contiguous():
-        y = weight @ x.reshape(rows, -1).T
-        y = y.T.contiguous().view(*x.shape[:-1], -1)
-        return y if bias is None else y + bias
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # oneDNN, in place of MKL
-
-
-_HAS_MKL = torch.backends.mkl.is_available()
-# As an operator, it is a black box to the compiler, which would otherwise compile each of its cases.
-_opaque_linear = torch.library.custom_op("plainkd::linear", _cpu_linear, mutates_args=())
-_opaque_linear.register_fake(F.linear)
+    if suits_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
 
 
 class Vocabulary(NamedTuple):

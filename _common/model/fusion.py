@@ -1,7 +1,9 @@
 """Fewer and faster kernels for a model's layers: torch's own fused operators, and torch.compile."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -48,6 +50,36 @@ def _check_rms_norm(norm: Any) -> None:
     x = torch.stack([rows[0], 1e-3 * rows[1]])
     expected = type(norm).forward(SimpleNamespace(weight=weight, variance_epsilon=norm.variance_epsilon), x)
     torch.testing.assert_close(F.rms_norm(x, weight.shape, weight, norm.variance_epsilon), expected)
+
+
+@contextmanager
+def fused_rope(hf: Any) -> Iterator[None]:
+    """transformers' rotary embedding takes ten operators. It is a function, which only its module can replace."""
+    names = vars(sys.modules[type(hf).__module__])
+    own = {name: names[name] for name in names.keys() & {"apply_rotary_pos_emb"}}
+    names |= {name: _faster_rope(function) for name, function in own.items()}
+    try:
+        yield
+    finally:
+        names |= own
+
+
+@cache
+def _faster_rope(own: Callable) -> Callable:
+    def rope(*inputs: Tensor, **options: Any) -> Any:
+        if options or len(inputs) != 4 or inputs[0].shape[-1] != inputs[2].shape[-1]:
+            return own(*inputs, **options)
+        q, k, cos, sin = inputs
+        x = torch.cat([q, k], 1)
+        half = x.shape[-1] // 2
+        out = x * cos[:, None]
+        out[..., :half].addcmul_(x[..., half:], sin[:, None, :, :half], value=-1)
+        out[..., half:].addcmul_(x[..., :half], sin[:, None, :, half:])
+        return out.split([q.shape[1], k.shape[1]], 1)
+
+    q, k, cos, sin = torch.rand(4, 1, 2, 3, 8, generator=torch.Generator().manual_seed(0))
+    inputs = q, k, cos[:, 0], sin[:, 0]
+    return own if objection_to(lambda: torch.testing.assert_close(rope(*inputs), own(*inputs))) else rope
 
 
 def cast_experts(hf: nn.Module, dtype: torch.dtype) -> None:

@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from types import MethodType
 
 import torch
 import torch.distributed as dist
@@ -12,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from ..distributed import device, on_rank_zero
-from .chunked_logits import linear
+from .chunked_logits import linear, suits_onednn
 from .forward import Network, layers
 
 
@@ -24,9 +23,25 @@ def weightless(net: Network) -> Network:
     return copy.deepcopy(net, empty).cpu()
 
 
-def _linear_forward(layer: nn.Linear | Conv1D, x: Tensor) -> Tensor:
-    matrix = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-    return linear(x, matrix, layer.bias)
+class _CpuLinear:
+    """A layer's forward pass. Once answers prove long, it pays to lay the matrix out as oneDNN reads it."""
+
+    def __init__(self, layer: nn.Linear | Conv1D) -> None:
+        self._layer = layer
+        self.forget()
+
+    def forget(self) -> None:
+        self._calls = 0
+        self._laid_out: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        matrix = self._layer.weight.T if isinstance(self._layer, Conv1D) else self._layer.weight
+        if suits_onednn(x):
+            self._calls += 1
+            if self._calls == 12:
+                self._laid_out = torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), len(x))
+            matrix = matrix if self._laid_out is None else self._laid_out
+        return linear(x, matrix, self._layer.bias)
 
 
 class PlainCopy:
@@ -38,9 +53,11 @@ class PlainCopy:
         self._dtype = dtype
         self._device = on
         self._own: dict[str, Tensor] = {}  # the copies that were made, as opposed to shared
+        self._forwards = []
         for layer in self.net.hf.modules():
             if on.type == "cpu" and type(layer) in (nn.Linear, Conv1D):
-                layer.forward = MethodType(_linear_forward, layer)
+                layer.forward = _CpuLinear(layer)
+                self._forwards.append(layer.forward)
 
     @property
     def nbytes(self) -> int:
@@ -77,6 +94,8 @@ class PlainCopy:
         self._own = {}
         for slot in self.net.parameters():
             slot.data = slot.new_empty(0)
+        for forward in self._forwards:
+            forward.forget()
 
 
 # --- From rank 0 to the others ---

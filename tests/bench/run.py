@@ -67,7 +67,7 @@ def call(script: str, *words: str, seconds: float = math.inf) -> dict:
         done = subprocess.run(command, capture_output=True, text=True, timeout=min(max(seconds, 0), 1e6))
     except subprocess.TimeoutExpired:
         return {"name": script, "problem": "out of time"}
-    print(done.stderr[-3000:] if done.returncode else done.stdout, end="", file=sys.stderr, flush=True)
+    print(done.stderr[-3000:] if done.returncode else done.stdout.splitlines()[-1], file=sys.stderr, flush=True)
     if done.returncode:
         return {"name": script, "problem": done.stderr.strip().rpartition("\n")[2][:100].replace("|", "/") or "killed"}
     return json.loads(done.stdout.splitlines()[-1])

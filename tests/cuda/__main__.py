@@ -10,18 +10,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 TESTS = Path(__file__).resolve().parent.parent
 sys.path[0] = str(TESTS)
 
 from simulated_cuda.shim import has_compiler  # noqa: E402
 
 NO_COMPILER = 77  # the exit status if what ran passed, but the simulated device couldn't be built
-
-
-def count_gpus():
-    import torch
-
-    return torch.cuda.device_count()
 
 
 def run_pytest(where, marks, *options):
@@ -35,12 +31,15 @@ def run_pytest(where, marks, *options):
 def main(words):
     wanted = "not slow" if "--quick" in words else "slow" if "--slow" in words else "slow or not slow"
     options = [word for word in words if word not in ("--quick", "--slow")]
-    gpus = count_gpus()
+    gpus = torch.cuda.device_count()
     status = 0
     if gpus:
         beyond = "simulated" if gpus > 1 else "simulated or two_ranks"
         status = run_pytest("the GPU", f"({wanted}) and not ({beyond})", "-n", "0", *options)
         wanted = f"({wanted}) and ({beyond})"
+    if torch.version.cuda and gpus < 2:  # Its DDP calls the real CUDA runtime, also on the simulated device.
+        print("Left out: the tests of DDP on two ranks, which need two GPUs or a CPU build of torch.")
+        wanted = f"({wanted}) and not ddp"
     if not has_compiler():
         print(f"Skipped {'some' if gpus else 'all'} CUDA tests: the simulated device needs a C++ compiler.")
         return status or NO_COMPILER

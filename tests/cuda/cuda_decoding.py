@@ -84,6 +84,23 @@ def test_flash_over_the_cache_gives_the_models_own_logits(tiny, family, options)
     assert error(forced(model, examples[:9], steps=7).flatten(0, 1), expected) < 0.01
 
 
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", *(pytest.param(name, marks=slow) for name in ("lfm2", "gpt_oss", "jamba", "mamba"))]
+)
+def test_graphs_over_recurrent_states_and_sinks_give_generates_greedy_answers(small, family, monkeypatch, calls):
+    model, plain = load(small(family)), reference(small(family), torch.float32)
+    monkeypatch.setattr(kv_cache, "PREFILL_TOKENS", 35)
+    examples = [replace(example, limit=3 + example.place % 4) for example in EXAMPLES[:10]]  # So rows are dropped.
+    expected = []
+    for example in examples:
+        ids = plain.generate(torch.tensor([example.prompt]), max_new_tokens=example.limit, do_sample=False)
+        expected.append(ids[0, len(example.prompt) :].tolist())
+    calls.clear()
+    assert sample(model, examples[::-1], temperature=0) == expected[::-1]
+    assert sample(model, examples, temperature=0) == expected  # in the cache that the first has left
+    assert calls["replay"] >= 20
+
+
 @slow
 def test_a_masked_cache_is_recorded_anew_as_it_fills(tiny):
     examples = [replace(example, prompt=example.prompt + [5] * 246) for example in answered(2, steps=12)]
@@ -210,14 +227,16 @@ def test_a_cache_that_is_dropped_is_freed_at_once(tiny, monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize(("training", "kept"), [(6, True), (8, False)])
-def test_a_large_cache_is_kept_where_it_fits_beside_training(tiny, monkeypatch, training, kept):
-    """In tenths of the GPU, of which the cache takes two. Once it is kept, the peak includes it."""
+@pytest.mark.parametrize(("training", "steps", "kept"), [(6, 2, True), (8, 2, False), (6, 1, False)])
+def test_a_large_cache_is_kept_where_it_fits_beside_training(tiny, monkeypatch, training, steps, kept):
+    """In tenths of the GPU, of which the cache takes two. The first step's peak lacks the optimizer's moments."""
     model = load(tiny("llama"), dtype="fp16")
     sample(model, max_new_tokens=4)
     supply = model._scheduler
     tenth = supply._held() // 2
-    supply._graphs, supply._peak_of_rest, supply.has_trained = None, 0, True
+    supply._graphs, supply._peak_of_rest = None, 0
+    for _ in range(steps):
+        list(model.accumulate([]))
     supply._copy.empty()
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10**9, 10 * tenth))
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: training * tenth + supply._held())
@@ -230,10 +249,10 @@ def test_a_large_cache_is_kept_where_it_fits_beside_training(tiny, monkeypatch, 
 def test_a_step_that_waits_only_with_many_rows_is_run_without_a_graph(tiny, monkeypatch, calls, capsys):
     expected, step = cpu_answers(tiny()), Cache.step
 
-    def waiting_step(cache, net, tokens, length):
+    def waiting_step(cache, net, tokens, span):
         if len(tokens) > 8:
             tokens.tolist()
-        return step(cache, net, tokens, length)
+        return step(cache, net, tokens, span)
 
     monkeypatch.setattr(Cache, "step", waiting_step)
     assert sample(load(tiny())) == expected
@@ -277,7 +296,7 @@ def test_an_old_graph_is_not_collected_during_a_capture(tiny, monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize("family", ["t5", "llama"])  # The second one's rows outgrow the cache that its graphs read.
+@pytest.mark.parametrize("family", ["t5", "llama", "mamba"])  # A decoder's rows outgrow the cache that its graphs read.
 def test_beams_find_what_they_do_on_the_cpu(tiny, family):
     examples = examples_of(random_rows(4), seq2seq=family == "t5")
     args = seq2seq_ft.Args(model="", beams=3, max_new_tokens=6)

@@ -9,6 +9,7 @@ from devices import EVERY_PATH, FASTEST_WAY
 from helpers import examples_of, load, random_rows
 
 import common
+import promptkd
 from _common.decoding import cuda_graphs as graphs
 from _common.decoding import kv_cache as cache
 from _common.decoding.decoders import OwnCacheDecoder, SlotDecoder
@@ -32,6 +33,50 @@ def test_a_model_takes_every_fast_path(tiny, family, dtype, capsys):
     assert model.dtype == (torch.float16 if dtype == "fp16" else torch.bfloat16)
 
 
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("family", "flash"),
+    [("qwen3_5_text", True), ("gpt_oss", False), ("lfm2", True), pytest.param("mamba2", False, marks=slow)],
+)
+def test_a_model_that_cannot_be_packed_decodes_a_token_in_15_launches(small, family, flash):
+    from simulated_cuda import counts
+
+    model = load(small(family), dtype="bf16")
+    assert not model._net.paths.packed
+    assert model._scheduler.way == Decoding(graphs.GraphDecoder, flash, padded=True)
+    model.stop_ids = [511]
+
+    def launches(tokens):
+        counts.clear()
+        args = promptkd.Args(teacher="", student="", max_new_tokens=tokens, temperature=0)
+        answers = promptkd.sample(model, examples_of(random_rows(3)), (0, 1), args)
+        assert max(map(len, answers)) == tokens
+        return counts["launches"] + counts["replays"]
+
+    launches(12)
+    assert (launches(12) - launches(2)) / 10 <= 15
+
+
+def test_a_layer_that_flash_attention_refuses_leaves_it_to_the_others(small):
+    model = load(small("gemma4_text", global_head_dim=512), dtype="bf16")
+    assert model._scheduler.way == FASTEST_WAY
+    with model.decoder(examples_of(random_rows(3)), 2) as decoder:
+        decoder.next_logits(None)
+    taken = {slots.tensor.shape[-1]: slots.takes_flash for slots in model._scheduler._graphs.cache.layers.values()}
+    assert taken == {16: True, 512: False}
+
+
+def test_linear_attention_names_its_kernels_unless_they_are_installed(small, tiny, capsys, monkeypatch):
+    monkeypatch.setattr(probes, "find_spec", lambda _: None)
+    load(tiny("llama"), trained=False)
+    assert "flash-linear-attention" not in capsys.readouterr().out
+    load(small("qwen3_5_text"), trained=False)
+    assert "pip install flash-linear-attention" in capsys.readouterr().out
+    monkeypatch.setattr(probes, "find_spec", lambda _: True)
+    load(small("qwen3_5_text"), trained=False)
+    assert "flash-linear-attention" not in capsys.readouterr().out
+
+
 def test_an_encoder_decoder_takes_the_paths_that_it_has(tiny, capsys):
     model = load(tiny("t5"), dtype="bf16")
     assert "runs without" not in capsys.readouterr().out
@@ -43,6 +88,15 @@ def test_a_soft_cap_is_named_as_the_reason_for_doing_without_flash(tiny, capsys)
     assert f"runs without flash attention ({attention.FLASH_LIMITS})" in capsys.readouterr().out
     assert not model._net.paths.flash
     assert model._scheduler.way == Decoding(graphs.GraphDecoder)
+
+
+def test_a_gpu_that_torch_cannot_use_names_the_allocators_variable(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("CUDA driver error: unknown error")
+
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.raises(common.Mistake, match="PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False"):
+        common.prepare_device()
 
 
 def test_cudnn_is_kept_out_of_attention(tiny):
@@ -114,7 +168,7 @@ def read_on_the_host(monkeypatch):
 
 def rebind_the_positions(monkeypatch):
     def step(self, tokens):
-        logits = self._graphs.step(tokens, self._length)
+        logits = self._graphs.step(tokens, self._cache.span(self._length))
         self._cache.filled = self._cache.filled.clone()
         return logits
 
@@ -129,9 +183,15 @@ def rebind_the_tokens(monkeypatch):
     monkeypatch.setattr(graphs._Recording, "_fill", fill)
 
 
+def nudge_the_replayed_logits(monkeypatch):
+    """By as much as a position that is off by one changes GPT-2's."""
+    replay = graphs._Recording.__call__
+    monkeypatch.setattr(graphs._Recording, "__call__", lambda *args: replay(*args) * 1.007)
+
+
 def leave_a_range_on_the_cpu(monkeypatch):
     def ages(self):
-        age = self.position.view(-1, 1, 1, 1) - torch.arange(self._length)
+        age = self.position.view(-1, 1, 1, 1) - torch.arange(self._span)
         return age, age >= 0
 
     monkeypatch.setattr(cache._Step, "_ages", property(ages))
@@ -160,6 +220,7 @@ def ignore_the_window(monkeypatch):
         (read_on_the_host, "a CUDA graph", "called a synchronizing CUDA operation"),
         (rebind_the_positions, "a CUDA graph", "the graph reads memory that has been freed"),
         (rebind_the_tokens, "a CUDA graph", "its logits differ"),
+        (nudge_the_replayed_logits, "a CUDA graph", "its replayed logits differ"),
         (leave_a_range_on_the_cpu, "a cache of fixed size", "Expected all tensors to be on the same device"),
         (give_int64_offsets, "flash attention", "must have dtype int32"),
         (lose_the_gradient_of_the_values, "flash attention", "its gradients differ"),
@@ -197,7 +258,7 @@ def test_a_probe_does_not_go_on_after_a_failed_assertion_in_a_kernel(tiny, monke
 
 
 @pytest.mark.simulated
-def test_a_qwen3_layer_decodes_a_token_in_28_operators(tiny):
+def test_a_qwen3_layer_decodes_a_token_in_22_operators(tiny):
     from simulated_cuda import counts
 
     def recorded(layers):
@@ -208,4 +269,4 @@ def test_a_qwen3_layer_decodes_a_token_in_28_operators(tiny):
             decoder.next_logits(decoder.next_logits(None).argmax(-1))
         return counts["recorded_launches"]
 
-    assert recorded(3) - recorded(2) <= 28
+    assert recorded(3) - recorded(2) <= 22

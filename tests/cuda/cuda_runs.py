@@ -47,7 +47,8 @@ def folder(tiny, family, seed):
 
 def case(script, families, dtype, ranks, **flags):
     name = "-".join([script, *families.split(), dtype, str(ranks), *flags])
-    return pytest.param(script, families.split(), dtype, ranks, flags, id=name, marks=[two_ranks] * (ranks > 1))
+    marks = [two_ranks, *[pytest.mark.ddp] * ("parallel" not in flags)] if ranks > 1 else []
+    return pytest.param(script, families.split(), dtype, ranks, flags, id=name, marks=marks)
 
 
 @slow
@@ -160,6 +161,13 @@ def test_a_hung_collective_ends_the_job_but_slow_work_on_rank_0_does_not(tiny, t
     assert len(metrics(tmp_path / "run")) == 1 and Path(tmp_path, "run/best").exists()
     assert job.statuses[0] not in (0, None) and job.statuses[1] is None
     assert "timed out" in job.said.lower() or "timeout" in job.said.lower()
+
+
+@slow
+@two_ranks
+def test_a_rank_whose_answers_take_longer_than_a_collective_may_is_waited_for(tiny, tmp_path):
+    flags = flags_for("sft", ["gpt2"], tiny, tmp_path) | FSDP | {"dtype": "bf16"}
+    assert "slow decoder" in jobs.finish("sft", tmp_path / "run", 2, faults=[jobs.slow_down_decoding], **flags).said
 
 
 def test_a_warm_step_makes_no_capture_and_never_empties_the_allocator(tiny, tmp_path, calls, monkeypatch, capsys):

@@ -2,11 +2,12 @@
 
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import error
+from devices import error, on_cpu
 from helpers import dense_logits, examples_of, labels_of, load, random_rows, reference
 from torch.distributed.checkpoint import filesystem
 from transformers.integrations import moe
@@ -51,10 +52,29 @@ def test_the_loss_and_its_gradients_are_the_models_own(tiny, family, options, ca
     assert max(gradient_errors(model, exact)) < 0.02
 
 
+@pytest.mark.parametrize("where", [nullcontext, on_cpu])
+def test_logits_far_from_zero_are_not_rounded_to_16_bits(tiny, where):
+    """GPT-2's lie near -100. The comparison starts from the same 16-bit states and weights."""
+    with where():
+        model = load(tiny(), dtype="bf16")
+        model.weights["hf.transformer.ln_f.bias"].data += 3
+        model.weights["hf.transformer.wte.weight"].data -= 1
+        logits, seen = model(common.Batch(EXAMPLES)), []
+        for function in (common.chunked, common.per_position):
+            function(lambda found: seen.append(found.detach()) or {"loss": found.sum(-1)}, logits)
+        with model.decoder(EXAMPLES, 1) as decoder:
+            decoded = decoder.next_logits(None)
+    weight = model.weights["hf.transformer.wte.weight"].detach().bfloat16().double().cpu()
+    expected = logits.hidden.detach().bfloat16().double().cpu() @ weight.T
+    assert expected.mean() < -80
+    assert [(found.cpu() - expected).abs().max() < 0.01 for found in seen] == [True, True]
+    assert (decoded != decoded.bfloat16()).float().mean() > 0.9
+
+
 def test_an_odd_vocabulary_is_multiplied_in_an_aligned_piece_and_a_small_one(tiny, monkeypatch):
     model = load(tiny(vocab_size=131), trained=False, dtype="bf16")
-    widths, linear = [], head.linear
-    monkeypatch.setattr(head, "linear", lambda x, weight, bias: widths.append(len(weight)) or linear(x, weight, bias))
+    widths, product = [], head._unrounded_product
+    monkeypatch.setattr(head, "_unrounded_product", lambda x, weight: widths.append(len(weight)) or product(x, weight))
     batch = common.Batch(EXAMPLES)
     common.chunked(cross_entropy, model(batch), batch.labels)
     assert widths == [128, 3]

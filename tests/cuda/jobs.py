@@ -170,3 +170,9 @@ def slow_down_rank_0():
         dawdle(splits, "examples_file")
         dawdle(weights, "build_network")
         dawdle(common, "save_network")
+
+
+def slow_down_decoding():
+    os.environ["PLAINKD_TIMEOUT_SECONDS"] = "8"
+    pauses = [9] * int(os.environ["RANK"])
+    _before(common.Decoder, "next_logits", lambda *_: pauses and (time.sleep(pauses.pop()), print("slow decoder")))
