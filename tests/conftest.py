@@ -1,6 +1,7 @@
 """Tiny models and rows, built here, so that no test downloads anything."""
 
 import os
+import shutil
 
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
@@ -52,6 +53,15 @@ def small(tmp_path_factory):
         return made[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    """A folder with the runs that earlier releases wrote, and their models and rows."""
+    folder = tmp_path_factory.mktemp("stored")
+    for archive in helpers.ROOT.glob("tests/stored/*.tar.xz"):
+        shutil.unpack_archive(archive, folder)
+    return folder
 
 
 @pytest.fixture
