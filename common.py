@@ -16,7 +16,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -38,6 +38,7 @@ from _common.data.files import read_rows
 from _common.data.layouts import COT_MARKER
 from _common.data.seqkd import answered_by
 from _common.data.splits import Data, Split, load_data, load_split, step_indices
+from _common.data.tasks import words
 from _common.data.teacher_template import TeacherPrompts, retold
 from _common.data.tokenizer import Tokens, tokenizer_difference
 from _common.decoding.decoders import Decoder
@@ -62,8 +63,8 @@ from _common.distributed import (
 )
 from _common.errors import Mistake, blame, is_out_of_memory
 from _common.evaluation.final_answers import checks_value, judge, judge_all, parse_number, run_program, same_value
-from _common.evaluation.loop import evaluate, predict_all
-from _common.evaluation.metrics import Prediction, gather_predictions, mean_scores, predict, rouge, score_text, words
+from _common.evaluation.loop import agreement, check_teacher, evaluate, predict_all
+from _common.evaluation.metrics import Prediction, gather_predictions, mean_scores, predict, rouge, score_text
 from _common.flags import (
     UNLIMITED,
     Args,
@@ -75,20 +76,22 @@ from _common.flags import (
     SamplingArgs,
     Schedule,
     TuneArgs,
-    as_command_line,
     flag,
     parse_flags,
+    repeated_flags,
 )
 from _common.format_strings import as_text, fill_template, formatted_fields, template_fields
+from _common.hub import fingerprint
 from _common.model import load as loading
 from _common.model.chunked_logits import Function, Head, Source, Vocabulary, join_chunks, run_chunk, sum_chunks
 from _common.model.forward import Embed, Network, recomputed
 from _common.model.fusion import compile_for_training, run_compiled
 from _common.model.memory import estimate_memory, tokens_that_fit
 from _common.model.probes import probe
-from _common.model.save import fingerprint, save_network
+from _common.model.save import save_network
 from _common.model.sharding import PlainCopy, read_on_rank_zero, receive_blocks, weightless
 from _common.run.run import Run
+from _common.signals import Interrupted, interruptible
 from _common.types import Row, Scores, T
 
 # A script imports this module by a name that no other project's common.py has.
@@ -109,9 +112,6 @@ class Model(Tokens):
     A frozen model's weights have the type of the computation. Ask for `fp32` if you will move them by small steps.
     """
 
-    _net: Network
-    _wrapped: nn.Module  # the network, under DDP if it is trained on several ranks
-
     def __init__(
         self,
         name: str,
@@ -122,10 +122,11 @@ class Model(Tokens):
         prefix_length: int = 0,
         fp32: bool = False,
     ) -> None:
-        self.config, base, own = loading.locate(name, args)
+        self.source = source = loading.locate(name, args, trained)
+        self.config = source.config
         if seq2seq is None:
             seq2seq = bool(self.config.is_encoder_decoder)
-        super().__init__(name, base, args, own=own, trained=trained, seq2seq=seq2seq)
+        super().__init__(name, source.base, args, own=source.own, trained=trained, seq2seq=seq2seq)
         self.dtype = loading.compute_dtype(args.dtype)
         self.width: int | None = None  # how many logits are kept, so that two models' agree in shape
         self.prefix_length = prefix_length
@@ -133,30 +134,44 @@ class Model(Tokens):
         self.all_weights: dict[str, Tensor] = {}
         self.weights: dict[str, Tensor] = {}  # those to train; or of a frozen model, all
         self.tuning_targets: list[str] = []
+        self.tokens_read = 0  # by passes that it learns from
+        self.pair: Pair | None = None
+        self.is_packed = True  # until its network is found to need padding
         self._prompts: TeacherPrompts | None = None  # of a teacher whose template is not its student's
-        self._group = [self]  # the models that read the same micro-batches
         self._token_budget = 0
         prepare_device()
         if args.cpu_offload and device().type == "cuda" and torch.get_num_threads() == 1:  # as torchrun leaves it
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // torch.cuda.device_count()))  # for AdamW
         with blame(name):
-            loading.check(self, self.config)
-            self.context, self._rescaled_after = loading.length_limits(self, self.config, prefix_length)
+            loading.check(self, source)
+            self.context, self._rescaled_after = loading.length_limits(source, prefix_length)
             if args.check:  # Weights that have shapes and no values, to be counted.
-                self._list_weights(loading.sketch_network(name, self, self.config, self.dtype, trained, fp32))
-        self._alone_from = self._rescaled_after  # which a teacher may lower
+                self._list_weights(loading.sketch_network(source, self, self.dtype, trained, fp32))
+        self.embedded_tokens = self.config.get_text_config().vocab_size
+        self.alone_from = self._rescaled_after  # the length from which a row shares no pass
+
+    def join(self, pair: Pair, prompts: TeacherPrompts | None = None) -> None:
+        """Take on what the pair shares. A teacher reads its student's examples as `prompts` gives them."""
+        self.pair, self.width, self.reserved_per_turn = pair, pair.width, pair.reserved_per_turn
+        self.alone_from = pair.alone_from
+        self.stop_ids = sorted({*self.stop_ids, *pair.stop_ids})
+        if self is pair.models[0]:
+            self.context = pair.context
+        elif prompts and prompts.differs:
+            self._prompts = prompts
+            self.context -= prompts.extra_tokens(exchanges=0)
 
     def read(self, folder: Path | None = None, for_fsdp: bool = False) -> Network:
         """The network, to be wrapped and given to `use`. Given a `folder` that `save` wrote, it is only to evaluate.
 
         `for_fsdp`, only rank 0 reads the weights, and `receive_blocks` sends them to the others.
         """
-        name = str(folder or self.name)
+        source = loading.locate(str(folder), self.args) if folder else self.source
 
         def read_onto(place: torch.device) -> Network:
-            with blame(name):
-                net = loading.build_network(name, self, self.config, self.dtype, self.trained and not folder, self.fp32)
-                probe(net.to(place), name)
+            with blame(source.name):
+                net = loading.build_network(source, self, self.dtype, self.trained and not folder, self.fp32)
+                probe(net.to(place), source.name)
             return net
 
         if not for_fsdp:
@@ -165,7 +180,7 @@ class Model(Tokens):
             return net
         if not dist.is_initialized():
             join_ranks(store=dist.HashStore(), rank=0, world_size=1)
-        loading.import_code(name, self.args)
+        loading.on_meta_device(source.config, self.dtype, self.args)  # so that each rank imports the model's classes
         net, self._structure = read_on_rank_zero(lambda: read_onto(torch.device("cpu")))
         return net
 
@@ -174,6 +189,7 @@ class Model(Tokens):
         self._wrapped = wrapped
         self._net = cast(Network, wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped)
         self._list_weights(self._net)
+        self.is_packed = self._net.paths.packed
         self.ends_with_eos |= not self._net.can_end_turn
         self._copy = copy = PlainCopy(self._structure, self.all_weights, self.dtype, device())
         longest_prompt = min(self.args.max_prompt_length, self.context)
@@ -219,16 +235,20 @@ class Model(Tokens):
         trained = {key: weight for key, weight in self.all_weights.items() if weight.requires_grad}
         self.weights = trained or self.all_weights
         self.tuning_targets = net.tuning_targets() if trained else []
-        for model in self._group:
-            model._token_budget = 0
+        self._token_budget = 0
+
+    @property
+    def _group(self) -> Sequence[Model]:
+        """The models that read the same micro-batches."""
+        return self.pair.models if self.pair else [self]
 
     def micro_batches(self, examples: Sequence[Example], whole_prompt: bool = False) -> list[Batch]:
         """This rank's examples in parts for gradient accumulation, by --micro-batch-tokens or --micro-batch-size."""
         size, tokens = self.args.micro_batch_size or 8, UNLIMITED
         if self.args.batches_by_tokens:
             size, tokens = 0, self.token_budget
-        padded = not all(model._net.paths.packed for model in self._group if hasattr(model, "_net"))
-        batches = batching.micro_batches(examples, size, tokens, padded, self._alone_from, whole_prompt)
+        padded = not all(model.is_packed for model in self._group)
+        batches = batching.micro_batches(examples, size, tokens, padded, self.alone_from, whole_prompt)
         if self.ends_with_eos:
             for batch in batches:
                 batch.labels = batch.labels.masked_fill(batch.labels == self.end_of_turn, self.tokenizer.eos_token_id)
@@ -273,7 +293,8 @@ class Model(Tokens):
         with recomputed(self._net) if has_gradient and self._saves_memory(batch) else nullcontext():
             output = forward(batch, prefix, embed, learns=has_gradient and self.trained)
         balancing_loss = 0.0 if output.balancing_loss is None else output.balancing_loss * len(batch.labels)
-        return Logits(output.hidden, self, output.states, balancing_loss)
+        self.tokens_read += sum(map(batching.length, batch.examples)) * (has_gradient and self.trained)
+        return Logits(output.hidden, Head(self._net, self._vocabulary), self, output.states, balancing_loss)
 
     def _saves_memory(self, batch: Batch) -> bool:
         """Whether to use activation checkpointing. A row that alone is longer than a micro-batch gets it too."""
@@ -327,7 +348,7 @@ class Model(Tokens):
         """A decoder for these prompts. All ranks must enter. They next meet as they leave, even under FSDP."""
         prompts, limits = self._to_decode(examples, steps)
         with self._scheduler.open():
-            if len(prompts) > 1 and max(map(batching.length, prompts)) + max(limits) >= self._alone_from:
+            if len(prompts) > 1 and max(map(batching.length, prompts)) + max(limits) >= self.alone_from:
                 raise Mistake(f"{self.name}'s LongRoPE would let a long row rescale the rest; give --eval-batch-size 1")
             with self._scheduler.decoder(prompts, limits, self._vocabulary) as decoder:
                 yield decoder
@@ -337,7 +358,7 @@ class Model(Tokens):
         """The prompts in order, as many at a time as there is memory for, each lot with its decoder."""
         prompts, limits = self._to_decode(examples, steps)
         with self._scheduler.open():
-            for wave in self._scheduler.waves(prompts, limits, self._alone_from):
+            for wave in self._scheduler.waves(prompts, limits, self.alone_from):
                 with self._scheduler.decoder(prompts[wave], limits[wave], self._vocabulary) as decoder:
                     yield examples[wave], decoder
         wait_for_ranks()  # Another rank's answers may take far longer than a collective is allowed to.
@@ -353,7 +374,7 @@ class Model(Tokens):
         copy = PlainCopy(self._structure, self.all_weights, torch.float32, torch.device("cpu"))
         copy.fill(wanted=rank() == 0)
         if rank() == 0:
-            save_network(copy.net, self, folder)
+            save_network(copy.net, self, self.source, folder)
 
     @torch.no_grad()
     def _stop_if_ruined(self) -> None:
@@ -364,7 +385,19 @@ class Model(Tokens):
 
     def fingerprint(self) -> str:
         """A cheap hash of the weights that it starts from, and of its tokenizer and template."""
-        return fingerprint(self.name, self.args.commits) + self.fingerprint_of_tokens()
+        return fingerprint(self.name) + self.fingerprint_of_tokens()
+
+
+@dataclass(frozen=True)
+class Pair:
+    """What a student shares with its teacher, or its teachers, besides any chat template that it adopts."""
+
+    models: tuple[Model, ...]  # the student first
+    stop_ids: tuple[int, ...]  # which count as one in `chunked`
+    width: int | None  # how many logits are kept
+    context: int
+    reserved_per_turn: int  # of the context, for a teacher whose template is wordier
+    alone_from: int
 
 
 def pair_models(teacher: Model, student: Model) -> None:
@@ -380,26 +413,23 @@ def pair_models(teacher: Model, student: Model) -> None:
             f"the tokenizers of --teacher and --student differ, so their logits can't be compared: {difference}. "
             "Choose models that share one, go through text with kd.py --seqkd, or use examples/forks/cross_tokenizer.py"
         )
-    if _logit_count(teacher) != _logit_count(student) or len(teacher.tokenizer) != len(student.tokenizer):
-        teacher.width = student.width = len(student.tokenizer)
     student.adopt(teacher.template_for(student), teacher.stop_ids)
-    teacher.stop_ids = sorted({*teacher.stop_ids, *student.stop_ids})
     prompts = TeacherPrompts(student, teacher)
     if prompts.differs:
         say("The teacher reads each prompt in its own template, followed by the student's tokens of the answer.")
-        teacher._prompts = prompts
     extra = prompts.extra_tokens(exchanges=0)
-    teacher.context -= extra
-    teacher._alone_from -= extra
-    student.reserved_per_turn = teacher.reserved_per_turn = max(0, math.ceil((prompts.extra_tokens(2) - extra) / 4))
-    student.context = min(student.context, teacher.context)
-    student._alone_from = min(student._alone_from, teacher._alone_from)
-    student._group.append(teacher)
-    teacher._group = student._group
-
-
-def _logit_count(model: Model) -> int:
-    return model.config.get_text_config().vocab_size
+    sizes = [teacher.embedded_tokens, student.embedded_tokens, len(student.tokenizer)]
+    is_alike = sizes[0] == sizes[1] and len(teacher.tokenizer) == len(student.tokenizer)
+    pair = Pair(
+        models=(*(student.pair.models if student.pair else [student]), teacher),
+        stop_ids=tuple(student.stop_ids),
+        width=student.width if is_alike else min(sizes),
+        context=min(student.context, teacher.context - extra),
+        reserved_per_turn=max(student.reserved_per_turn, math.ceil((prompts.extra_tokens(2) - extra) / 4)),
+        alone_from=min(student.alone_from, teacher.alone_from - extra),
+    )
+    for model in pair.models:
+        model.join(pair, prompts if model is teacher else None)
 
 
 @torch.no_grad()
@@ -408,8 +438,7 @@ def check_can_stop(student: Model, teacher: Model, train: Split) -> None:
 
     Reverse KL weighs each token by the student's own probability, so it can't raise one that the student rules out.
     """
-    args = student.args
-    if not train or args.upgraded:
+    if not train or train.is_resumed:
         return
     examples = [train[index] for index in range(min(len(train), 8))]
     ended = [example for example in examples if example.answer[-1:] and example.answer[-1] in student.stop_ids]
@@ -425,10 +454,7 @@ def check_can_stop(student: Model, teacher: Model, train: Split) -> None:
     theirs, ours = teacher_stops.mean(), (on_any**weights).prod()
     # A wordy chat model also stops far less often than its teacher, but it doesn't rule out the teacher's stop token.
     if theirs > 0.1 and ours < theirs / 5 and (on_teachers_token**weights).prod() < 1e-4:
-        shared = {field.name for kind in (DataArgs, ModelArgs) for field in fields(kind)}
-        command = as_command_line(
-            args.changed(teacher=teacher.name), ["teacher", "student", *sorted(shared & args.given)]
-        )
+        command = repeated_flags(student.args.changed(teacher=teacher.name), "teacher", "student")
         raise Mistake(
             f"the student can't learn to stop with this loss: where an answer ends, it stops with probability "
             f"{ours:.1g}, and the teacher with {theirs:.2f}. Warm it up with forward KL, and then give "
@@ -461,6 +487,7 @@ class Logits:
     """Logits that haven't been computed yet, since N x vocabulary is too much to hold. See `chunked`."""
 
     hidden: Tensor  # what `model.head` takes: [N, D], or the logits themselves where the head can't be run apart
+    head: Head
     model: Model
     _states: Tensor | None = None
     balancing_loss: Tensor | float = 0.0  # of a mixture of experts whose config asks for it, as a sum over the N
@@ -474,24 +501,22 @@ class Logits:
 
     def at(self, positions: Tensor) -> Logits:
         """Those at some of the N positions, in any order and as often as they are named."""
-        return Logits(self.hidden[positions], self.model, None if self._states is None else self._states[positions])
+        return replace(
+            self, hidden=self.hidden[positions], _states=None if self._states is None else self._states[positions]
+        )
 
 
 def _chunk_arguments(learner: Logits, fixed: Sequence[Logits | Tensor]) -> tuple[Tensor, Head, list[Source], int]:
     sources = []
-    widest = _logit_count(learner.model)
+    widest, pair = learner.model.embedded_tokens, learner.model.pair
     for argument in fixed:
         if not isinstance(argument, Logits):
             sources.append(Source(argument))
             continue
-        model = argument.model
-        head = Head(model._net, model._vocabulary).detached()
-        are_paired = model._group is learner.model._group and len(model._group) > 1
-        stop_ids = model._group[0].stop_ids
-        joint = to_device(stop_ids) if are_paired and len(stop_ids) > 1 else None
-        sources.append(Source(argument.hidden.detach(), head, joint))
-        widest = max(widest, _logit_count(model))
-    return learner.hidden, Head(learner.model._net, learner.model._vocabulary), sources, widest
+        joint = to_device(pair.stop_ids) if pair and argument.model.pair is pair and len(pair.stop_ids) > 1 else None
+        sources.append(Source(argument.hidden.detach(), argument.head.detached(), joint))
+        widest = max(widest, argument.model.embedded_tokens)
+    return learner.hidden, learner.head, sources, widest
 
 
 def chunked(function: Function, learner: Logits, *fixed: Logits | Tensor) -> dict[str, Tensor]:
@@ -532,11 +557,7 @@ def launch(main: Callable[[T], None], kind: type[T]) -> None:
     try:
         if "RANK" in os.environ:
             join_ranks()
-        args = parse_flags(kind, description=sys.modules[main.__module__].__doc__)
-        caller = sys._getframe(1).f_globals
-        if caller["__name__"] == "__main__":  # It may be a fork that has patched a script, and runs that one's `main`.
-            vars(args)["launched_by"] = caller.get("__file__")
-        main(args)
+        main(parse_flags(kind, description=sys.modules[main.__module__].__doc__))
     except Mistake as mistake:
         stop(str(mistake), status=2)
     except (RuntimeError, MemoryError, OSError) as error:

@@ -38,6 +38,8 @@ except ImportError as error:
 Loss = Literal[
     "forward_kl", "reverse_kl", "jsd", "tv", "skew_kl", "skew_reverse_kl", "topk_kl", "bild", "dkd", "nkd", "normkd"
 ]
+READ_BY = {"beta": ["jsd"], "alpha": ["skew_kl", "skew_reverse_kl"], "loss_top_k": ["topk_kl", "bild"]}
+READ_BY |= {"dkd_alpha": ["dkd"], "dkd_beta": ["dkd"], "nkd_gamma": ["nkd"]}  # the losses that read each flag
 
 
 @dataclass(kw_only=True)
@@ -74,6 +76,16 @@ class Args(common.DistillationArgs):
             raise common.Mistake(
                 f"--loss {self.loss} is always 0 with --loss-top-k {self.loss_top_k}; use {least} or more"
             )
+
+    def idle_flags(self) -> dict[str, str]:
+        idle = {name: f"--loss {' or '.join(losses)}" for name, losses in READ_BY.items() if self.loss not in losses}
+        if self.ratio == 0 and self.best_metric != "divergence":
+            idle |= dict.fromkeys(["loss", "kd_temperature", *READ_BY], "a --kd-ratio above 0 (--seqkd's is 0)")
+        return super().idle_flags() | idle
+
+    @property
+    def samples_in_training(self) -> bool:
+        return self.on_policy > 0 or self.seqkd
 
     @property
     def ratio(self) -> float:
@@ -328,9 +340,11 @@ def main(args: Args) -> None:
         run.begin(data, student, teacher)
 
         load(teacher, args)
+        if args.seqkd or args.ratio == 1:  # Otherwise the references teach too.
+            common.check_teacher(teacher, data, sample, args)
         train = data.train
         if train and args.seqkd:  # These go through text, so the tokenizers may differ. They are generated only once.
-            write = partial(sample, key=(args.seed, 0), args=args)
+            write = partial(sample, key=(args.seed, 0), args=args.for_teachers_answers())
             train = common.answered_by(teacher, student, train, write, run.out, run.scratch, args)
         if train:
             first = train[0].with_answer([]) if args.on_policy == 1 else train[0]
@@ -340,28 +354,23 @@ def main(args: Args) -> None:
             common.check_can_stop(student, teacher, train)
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines:
-            run.report_baseline("untrained", *evaluate(student, yardstick, data.dev, args, args.generates_on_dev))
-            generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
-            if yardstick:  # Otherwise it has other tokens, and needs a run of its own with --test.
-                run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, generate))
+        measure_teacher = partial(evaluate, teacher, None, args=args)
+        if not yardstick:  # It has other tokens, so only its answers are evaluated.
+            measure_teacher = partial(common.evaluate, teacher, losses=None, sample=sample, args=args)
+        run.evaluate_with(partial(evaluate, student, yardstick, args=args), student.save, measure_teacher)
 
         for step in run.steps(len(train), student.weights, [optimizer], scaler):
             examples = train.step_share(step, args)
             lr = learning_rate(args.lr, step, run.total_steps, args)
             metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
             run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, yardstick, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, student.save)
-            run.checkpoint(step)
+            run.end_step(step)
         run.save_final(student.save)
 
         if data.tests and run.best:
             load(student, args, run.best)
         for name, split in data.tests.items():
-            scores, predictions = evaluate(student, yardstick, split, args)
-            run.report_test(name, scores, predictions)
+            run.report_test(name, *evaluate(student, yardstick, split, args))
         run.finish()
 
 
@@ -380,14 +389,14 @@ def _pair_if_possible(teacher: common.Model, student: common.Model, args: Args) 
 
 
 def evaluate(
-    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
+    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """Cross-entropy, the divergence and the overlap on the references, and the metrics of the student's answers."""
 
     def losses(s: Tensor, labels: Tensor, t: Tensor | None = None) -> dict[str, Tensor]:
         values = {"loss": F.cross_entropy(s, labels, reduction="none")}
         if t is not None:
-            values["divergence"] = divergence(t, s, labels, args)
+            values |= {"divergence": divergence(t, s, labels, args)} | common.agreement(t, s)
             values[f"overlap@{args.overlap_k}"] = overlap(t, s, args.overlap_k)
         return values
 
@@ -395,7 +404,7 @@ def evaluate(
         t = [teacher(batch)] if teacher else []
         return common.chunked(losses, student(batch), batch.labels, *t)
 
-    return common.evaluate(student, split, sums, sample if generate else None, args)
+    return common.evaluate(student, split, sums, sample, args, teacher)
 
 
 def overlap(t: Tensor, s: Tensor, k: int) -> Tensor:

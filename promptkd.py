@@ -52,8 +52,6 @@ class Args(common.DistillationArgs):
     teacher_dropout: bool = common.flag(False, "turn the teacher's dropout on in phase 2, as the published code does")
     exposure_bias: bool = common.flag(False, "measure ExAccErr at each dev evaluation, and on each --test")
     exposure_samples: int = common.flag(3, "answers per prompt and model for --exposure-bias", low=1)
-    schedule: common.Schedule = "constant"
-    full_lr = 5e-5  # the default of --lr
 
 
 # --- The objective, and the soft prompt ---
@@ -168,6 +166,7 @@ def main(args: Args) -> None:
             common.show_example(data.train[0].with_answer([]), student.tokenizer)
 
         load(teacher, args)
+        common.check_teacher(teacher, data, sample, args)
         load(student, args)
         common.check_can_stop(student, teacher, data.train)
         soft_prompt = initial_prompt(teacher, args)
@@ -175,17 +174,14 @@ def main(args: Args) -> None:
         optimizers = [adamw([soft_prompt], args), adamw(student.weights.values(), args)]
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
         save = partial(_save, student, soft_prompt)
-        teacher_generates = args.generates_on_dev and args.parallel == "ddp"  # For that, it must be whole.
 
-        def measure(split: common.Split, generate: bool = True) -> tuple[common.Scores, list[common.Prediction]]:
-            scores, predictions = evaluate(student, teacher, split, args, generate)
+        def measure(split: common.Split) -> tuple[common.Scores, list[common.Prediction]]:
+            scores, predictions = evaluate(student, teacher, split, args)
             if args.exposure_bias:
                 scores |= exposure_bias(student, teacher, split, args)
             return scores, predictions
 
-        if data.dev and run.needs_baselines:
-            run.report_baseline("untrained", *measure(data.dev, args.generates_on_dev))
-            run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, teacher_generates))
+        run.evaluate_with(measure, save, teacher=partial(evaluate, teacher, None, args=args))
 
         for step in run.steps(len(data.train), weights, optimizers, scaler):
             examples = data.train.step_share(step, args)
@@ -196,15 +192,13 @@ def main(args: Args) -> None:
             if step == 1 and "base_kl" in metrics:
                 _warn_of_a_bad_start(metrics["base_kl"])
             run.log_samples(step, [example.text for example in examples], map(student.decode, answers))
-            if data.dev and run.eval_due(step):
-                run.report_dev(step, *measure(data.dev, args.generates_on_dev), args.best_metric, save)
-            run.checkpoint(step)
+            run.end_step(step)
         run.save_final(save)
 
         if data.dev and run.best and not args.no_baselines:  # What has the prompt made of the teacher?
             best_prompt = load_file(run.best / "teacher_prompt.safetensors")["prompt"]
             with teacher.using_prefix(best_prompt):  # first in each row, as `with_soft_tokens` has it
-                run.report_beside_best("prompted", *evaluate(teacher, None, data.dev, args, teacher_generates))
+                run.report_beside_best("prompted", *evaluate(teacher, None, data.dev, args))
         splits = data.tests
         if data.dev and args.exposure_bias and not splits:
             splits = {"dev": data.dev}
@@ -255,21 +249,21 @@ def _save(student: common.Model, soft_prompt: nn.Parameter, folder: Path) -> Non
 
 
 def evaluate(
-    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
+    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """Cross-entropy and KL(q || p_0) on the references, and the metrics of the student's own answers."""
 
     def losses(s: Tensor, labels: Tensor, t: Tensor | None = None) -> dict[str, Tensor]:
         values = {"loss": F.cross_entropy(s, labels, reduction="none")}
         if t is not None:
-            values["divergence"] = kl(s, t)
+            values |= {"divergence": kl(s, t)} | common.agreement(t, s)
         return values
 
     def sums(batch: common.Batch) -> dict[str, Tensor]:
         t = [teacher(batch)] if teacher else []
         return common.chunked(losses, student(batch), batch.labels, *t)
 
-    return common.evaluate(student, split, sums, sample if generate else None, args)
+    return common.evaluate(student, split, sums, sample, args, teacher)
 
 
 @torch.no_grad()

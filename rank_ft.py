@@ -1,9 +1,12 @@
-"""Pairwise ranking with an encoder-decoder, after CPM-2 (Zhang et al., arXiv 2106.10715).
+"""Pairwise ranking, from judgments as in CPM-2 (Zhang et al., arXiv 2106.10715), or from a teacher's scores.
 
-The model reads a query and a document, and their score f is the logit of one token, such as "yes", at the
-decoder's first step. For a better and a worse document of one query, the loss is
+The model reads a query and a document, and their score f is the logit of its answer's first token, such as "yes".
+A decoder's is taken less the logit of "no". For a better and a worse document of one query, the loss is
 
-    log(1 + exp(-(f⁺ - f⁻) / τ)),    as a mean over a step's pairs.
+    log(1 + exp(-(f⁺ - f⁻) / τ))      from labels, or
+    ((f⁺ - f⁻) / τ - (s⁺ - s⁻))²      from a teacher's scores s (Margin-MSE; Hofstätter et al., arXiv 2010.02666),
+
+as a mean over a step's pairs.
 
     torchrun --nproc_per_node 8 rank_ft.py --model google/flan-t5-small --train judgments.jsonl --test candidates.jsonl
 
@@ -13,13 +16,13 @@ Shapes: P pairs, V vocabulary.
 import hashlib
 import json
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import MISSING, dataclass
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -42,7 +45,10 @@ TEMPLATE = "Query: {query}\nDocument: {document}\nDoes the document answer the q
 
 @dataclass(kw_only=True)
 class Args(common.OptimizerArgs):
-    model: str = common.flag(MISSING, "Hub name or folder of an encoder-decoder")
+    model: str = common.flag(MISSING, "Hub name or folder of a decoder or an encoder-decoder")
+    train_on: Literal["labels", "scores"] | None = common.flag(
+        None, "the judgments, or a teacher's `score`, `pos_scores` and `neg_scores` (default: what the rows have)"
+    )
     template: str = common.flag("auto", f"a format string with {{query}} and {{document}}; auto is {TEMPLATE!r}")
     batch_size: int = common.flag(16, "pairs per optimizer step, over all ranks", low=1)
     micro_batch_size: int = common.flag(
@@ -50,10 +56,10 @@ class Args(common.OptimizerArgs):
     )
     relevant_token: str = common.flag("yes", "the word, a single token, whose logit is the score")
     rank_temperature: float = common.flag(1.0, "τ, which divides the difference of a pair's scores", low=1e-6)
-    best_metric: Literal["ndcg@10", "mrr", "map", "pair_accuracy", "loss"] = common.flag(
-        "ndcg@10", "the dev metric that picks best/"
+    irrelevant_token: str = common.flag("no", "the word whose logit a decoder's score is taken less")
+    best_metric: Literal["ndcg@10", "mrr", "map", "pair_accuracy", "loss"] | None = common.flag(
+        None, "the dev metric that picks best/ (default: ndcg@10, or without labels, loss)"
     )
-    schedule: common.Schedule = "constant"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,12 +79,19 @@ def pair_loss(better: Tensor, worse: Tensor, temperature: float) -> Tensor:
     return F.softplus(-(better - worse) / temperature)
 
 
-def relevance(model: common.Model, examples: Sequence[common.Example], dropout: bool = False) -> Tensor:
+def margin_loss(better: Tensor, worse: Tensor, teachers_margin: Tensor, temperature: float) -> Tensor:
+    return ((better - worse) / temperature - teachers_margin).square()
+
+
+def relevance(model: common.Model, examples: Sequence[common.Example], args: Args, dropout: bool = False) -> Tensor:
     """f of each example, whose one answer token is the relevant one."""
     batch = common.Batch(examples)
     hidden = model(batch, dropout=dropout).hidden
     logits = model.head(hidden)  # [examples, V]
-    return logits.gather(1, batch.labels[:, None])[:, 0]
+    scores = logits.gather(1, batch.labels[:, None])[:, 0]
+    if model.seq2seq:
+        return scores
+    return scores - logits[:, model.single_token(args.irrelevant_token, "--irrelevant-token")]
 
 
 # --- A step ---
@@ -99,9 +112,13 @@ def train_step(
     sums = common.Sums()
     for part in model.accumulate(parts):
         examples = [example for pair in part for example in pair]
-        scores = relevance(model, examples, dropout=True)
+        scores = relevance(model, examples, args, dropout=True)
         better, worse = scores.view(-1, 2).T
-        loss = pair_loss(better, worse, args.rank_temperature).sum() / count
+        if args.train_on == "scores":
+            margins = common.to_device([_score(above) - _score(below) for above, below in part], torch.float32)
+            loss = margin_loss(better, worse, margins, args.rank_temperature).sum() / count
+        else:
+            loss = pair_loss(better, worse, args.rank_temperature).sum() / count
         # Here DDP or FSDP averages the gradients over the ranks. We want their sum.
         scaler.scale(loss * common.world_size()).backward()
         sums.add(loss=loss)
@@ -124,47 +141,47 @@ def _longer_input(pair: tuple[common.Example, common.Example]) -> int:
 
 def main(args: Args) -> None:
     with common.Run("rank_ft", args) as run:
-        model = common.Model(args.model, args, seq2seq=True)
+        model = common.Model(args.model, args, seq2seq=None)
         encode = CandidateEncoder(model, args)
         data = common.load_data(args, encode, run.scratch, sample="ranking.jsonl")
+        args = args.changed(train_on=args.train_on or _what_teaches(data.train))
         for split in filter(None, [data.dev, *data.tests.values()]):
             judgments(split)
-        pairs = Pairs(data.train)
+        pairs = Pairs(data.train, by_score=args.train_on == "scores")
         if data.train and not pairs:
-            raise common.Mistake("--train has no pair to learn from: no query has two documents with different labels")
+            raise common.Mistake(
+                "--train has no pair to learn from: no query has two documents with different " + str(args.train_on)
+            )
         common.estimate_memory(data, model, pairs=True)
         run.begin(data, model, rows=len(pairs))
         if data.train:
-            common.say(f"{len(pairs):,} pairs an epoch.")
+            common.say(f"{len(pairs):,} pairs an epoch, ordered by their {args.train_on}.")
             common.show_example(data.train[0], model.tokenizer)
 
         load(model, args)
         optimizer = adamw(model.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
+        run.evaluate_with(partial(evaluate, model, args=args), model.save)
 
         for step in run.steps(len(pairs), model.weights, [optimizer], scaler):
             share = pairs.step_share(step, args)
             lr = learning_rate(args.lr, step, run.total_steps, args)
             metrics = train_step(model, optimizer, scaler, share, lr, args)
             run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(model, data.dev, args)
-                run.report_dev(step, scores, predictions, args.best_metric, model.save)
-            run.checkpoint(step)
+            run.end_step(step)
         run.save_final(model.save)
 
         if data.tests and run.best:
             load(model, args, run.best)
         for name, split in data.tests.items():
-            scores, predictions = evaluate(model, split, args)
-            run.report_test(name, scores, predictions)
+            run.report_test(name, *evaluate(model, split, args))
         run.finish()
 
 
 # --- Rows and pairs ---
 
 
-_FIELDS = ("query_id", "document_id", "query", "document", "label", "pos", "neg")
+_FIELDS = ("query_id", "document_id", "query", "document", "label", "pos", "neg", "pos_scores", "neg_scores")
 
 
 def _is_list(row: common.Row) -> bool:
@@ -184,30 +201,48 @@ def _grade(label: object) -> float | None:
     except ValueError:
         grade = math.nan
     if not math.isfinite(grade):
-        raise common.Mistake(f"the label {text[:50]!r} is not a number; use 0 for irrelevant and more for better")
+        raise common.Mistake(
+            f"the label or score {text[:50]!r} is not a number; use 0 for irrelevant and more for better"
+        )
     return grade
 
 
-def _candidates(row: common.Row) -> list[tuple[str, float | None]]:
-    """A row's documents, each with its label if it has one."""
+def _candidates(row: common.Row) -> list[tuple[str, float | None, float | None]]:
+    """A row's documents, each with its label and its teacher's score, if it has them."""
     if "query" not in row or not (_is_list(row) or "document" in row):
         raise common.Mistake(
             f"found the fields {list(row)}, but ranking needs query with pos and neg, or with document and label. "
             "Rename them with --columns NEW=OLD"
         )
     if not _is_list(row):
-        return [(common.as_text(row["document"]), _grade(row.get("label")))]
-    found: list[tuple[str, float | None]] = []
+        return [(common.as_text(row["document"]), _grade(row.get("label")), _grade(row.get("score")))]
+    found: dict[str, tuple[float, float | None]] = {}
     for name, label in (("pos", 1.0), ("neg", 0.0)):
-        texts = row.get(name) or []
-        if isinstance(texts, str) and re.match(r'\[\s*["\]]', texts):  # A table's cell holds a list as JSON.
-            with suppress(ValueError):
-                texts = json.loads(texts)
-        found += [(common.as_text(text), label) for text in (texts if isinstance(texts, list) else [texts])]
-    found = list(dict.fromkeys(found))
-    if len(dict(found)) < len(found):
-        raise common.Mistake("a document stands in both `pos` and `neg`; remove one")
-    return found
+        texts, scores = (row.get(field) or [] for field in (name, f"{name}_scores"))
+        texts, scores = (cell if isinstance(cell, list) else [cell] for cell in (texts, scores))
+        if scores and len(scores) != len(texts):
+            raise common.Mistake(f"`{name}_scores` must have a score for each document of `{name}`")
+        for text, score in zip_longest(texts, scores):
+            if found.setdefault(common.as_text(text), (label, _grade(score)))[0] != label:
+                raise common.Mistake("a document stands in both `pos` and `neg`; remove one")
+    return [(text, label, score) for text, (label, score) in found.items()]
+
+
+def _score(candidate: common.Example) -> Any:
+    return candidate.columns.get("score")
+
+
+def _what_teaches(train: common.Split) -> str:
+    """A `score` beside a label may be a retriever's and no teacher's, unless this script wrote it."""
+    scored = [candidate for candidate in train.spread(200) if _score(candidate) is not None]
+    for candidate in scored:
+        if (
+            candidate.row["label"] is not None
+            and "listed" not in candidate.row
+            and "scored_by" not in candidate.columns
+        ):
+            raise common.Mistake("the rows have a `label` and a `score`. Give --train-on labels, or --train-on scores")
+    return "scores" if scored else "labels"
 
 
 @dataclass
@@ -230,15 +265,16 @@ class CandidateEncoder:
         columns = {name: value for name, value in row.items() if name not in _FIELDS}
 
         examples = []
-        for document, label in candidates:
-            if training and label is None:
-                notes["dropped for having no label"] += 1
+        for document, label, score in candidates:
+            known = {"labels": [label], "scores": [score], None: [label, score]}[self.args.train_on]
+            if training and set(known) == {None}:
+                notes["dropped for having no label or score"] += 1
                 continue
             ids, whole = self._fit(row, document)
             if not whole:
                 notes["with the document shortened"] += 1
             fields = query | {"document": document, "label": label} | ({"listed": True} if _is_list(row) else {})
-            examples.append(common.Example(ids, [self._token], row=fields, columns=columns))
+            examples.append(common.Example(ids, [self._token], row=fields, columns=columns | {"score": score}))
         return examples
 
     def _fit(self, row: common.Row, document: str) -> tuple[list[int], bool]:
@@ -248,7 +284,8 @@ class CandidateEncoder:
 
         def encode(characters: int) -> list[int]:
             text = common.fill_template(template, row | {"document": document[:characters]})
-            return self.model.tokenizer.encode(text)
+            asked = {"prompt": text} | ({"system": self.args.system} if self.args.system else {})
+            return common.retold(common.Example([], [], row=asked), self.model).prompt
 
         ids = encode(len(document))
         if len(ids) <= limit:
@@ -277,31 +314,32 @@ def _hash(*texts: str) -> bytes:
     return hashlib.sha256(json.dumps(texts).encode()).digest()[:16]
 
 
-def judgments(candidates: common.Split) -> np.ndarray:
-    """Each candidate's query and label, in a few bytes and with no text. A query may have a document only once."""
+def judgments(candidates: common.Split, by_score: bool = False) -> np.ndarray:
+    """Each candidate's query and label, in a few bytes. A document that a query has twice leaves the split once."""
     judged = np.empty(len(candidates), dtype=[("query", "S16"), ("label", float)])
     documents = np.empty(len(candidates), dtype="S16")
     for i in range(len(candidates)):
         candidate = candidates[i]
         query, fields = _query_of(candidate), candidate.row
-        judged[i] = _hash(query), fields["label"] or 0
+        judged[i] = _hash(query), (_score(candidate) if by_score else fields["label"]) or 0
+        if by_score and _score(candidate) is None:
+            raise common.Mistake(f"row {candidate.index + 1:,} has no score; give --train-on scores to drop such rows")
         has_id = fields.get("document_id") and "listed" not in fields
         documents[i] = _hash(query, fields["document_id" if has_id else "document"])
-    repeats = np.setdiff1d(np.arange(len(documents)), np.unique(documents, return_index=True)[1])
-    if len(repeats):
-        where = f"row {candidates[repeats[0]].index + 1:,}"
-        raise common.Mistake(
-            f"{where} repeats a document of its query, which trec_eval refuses too; keep one of the two"
-        )
-    return judged
+    _, firsts, same = np.unique(documents, return_index=True, return_inverse=True)
+    for i in np.flatnonzero(judged["label"] != judged["label"][firsts[same]]).tolist():
+        raise common.Mistake(f"row {candidates[i].index + 1:,} repeats a document of its query with another label")
+    firsts.sort()
+    candidates.order = candidates.order[firsts]
+    return judged[firsts]
 
 
 class Pairs:
     """An epoch has a pair for each document that outranks another of its query. The worse one is drawn anew."""
 
-    def __init__(self, candidates: common.Split) -> None:
+    def __init__(self, candidates: common.Split, by_score: bool = False) -> None:
         self._candidates = candidates
-        judged = judgments(candidates)
+        judged = judgments(candidates, by_score)
         # Sorted by query and then label, the candidates worse than i are order[query_start[i] : label_start[i]].
         self._order = judged.argsort(kind="stable")
         ordered = judged[self._order]
@@ -333,17 +371,21 @@ def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[comm
     for examples in split.shares(args.eval_batch_size):
         examples.sort(key=lambda example: len(example.prompt))
         for part in common.split_in_step(examples, args.micro_batch_size):
-            scores = relevance(model, part).tolist()
-            for example, score in zip(part, scores, strict=True):
-                predictions.append(
-                    common.Prediction(example.place, example.row | {"group": _query_of(example)}, {"score": score})
-                )
+            for example, score in zip(part, relevance(model, part, args).tolist(), strict=True):
+                shown = example.row | {"group": _query_of(example), "scored_by": "rank_ft", "columns": example.columns}
+                predictions.append(common.Prediction(example.place, shown, {"score": score}))
     predictions = common.gather_predictions(predictions)
+    by_score = all(shown["label"] is None for _, shown, _ in predictions)  # Then the teacher's order is the truth.
     queries = defaultdict(list)
     for _, shown, score in predictions:
         shown.pop("listed", None)
-        queries[shown.pop("group")].append(shown | score)
-    return ranking_scores(list(queries.values()), args.rank_temperature), predictions
+        label = shown["columns"].get("score") if by_score else shown["label"]
+        queries[shown.pop("group")].append(score | {"label": label})
+    scores = ranking_scores(list(queries.values()), args.rank_temperature)
+    grades = [row["label"] or 0 for rows in queries.values() for row in rows]
+    if by_score or min(grades, default=0) > 0:  # These need documents that are irrelevant, and nDCG needs gains.
+        scores = {name: scores[name] for name in scores if name not in ("mrr", "map", *["ndcg@10"] * by_score)}
+    return scores, predictions
 
 
 def ranking_scores(queries: Sequence[Sequence[common.Row]], temperature: float) -> common.Scores:

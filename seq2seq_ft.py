@@ -49,10 +49,8 @@ class Args(common.SamplingArgs, common.OptimizerArgs):
     label_smoothing: float = common.flag(0.0, "share of the target that is spread over the vocabulary", high=1)
     # Evaluation
     beams: int = common.flag(1, "width of beam search; 1 is greedy or sampled. Unused with --labels", low=1)
-    metrics: tuple[Extra, ...] = common.flag((), "metrics to add to rougeL, exact_match, accuracy and f1")
+    metrics: tuple[Extra, ...] = common.flag((), "more metrics to compute")
     best_metric: BestMetric | None = None  # type: ignore[assignment]
-    schedule: common.Schedule = "constant"
-    full_lr = 3e-4  # the default of --lr
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -137,38 +135,33 @@ def main(args: Args) -> None:
         load(model, args)
         optimizer = adamw(model.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
+        run.evaluate_with(partial(evaluate, model, args=args), model.save)
 
         for step in run.steps(len(data.train), model.weights, [optimizer], scaler):
             examples = data.train.step_share(step, args)
             lr = learning_rate(args.lr, step, run.total_steps, args)
             metrics = train_step(model, optimizer, scaler, examples, lr, args)
             run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(model, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, model.save)
-            run.checkpoint(step)
+            run.end_step(step)
         run.save_final(model.save)
 
         if data.tests and run.best:
             load(model, args, run.best)
         for name, split in data.tests.items():
-            scores, predictions = evaluate(model, split, args)
-            run.report_test(name, scores, predictions)
+            run.report_test(name, *evaluate(model, split, args))
         run.finish()
 
 
 # --- Evaluation: beam search and classification ---
 
 
-def evaluate(
-    model: common.Model, split: common.Split, args: Args, generate: bool = True
-) -> tuple[common.Scores, list[common.Prediction]]:
+def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[common.Scores, list[common.Prediction]]:
     """The token mean of plain cross-entropy on the references, and the metrics of the model's answers."""
 
     def sums(batch: common.Batch) -> dict[str, Tensor]:
         return common.chunked(losses, model(batch), batch.labels, position_weights(batch, "token"))
 
-    scores, predictions = common.evaluate(model, split, sums, answer if generate else None, args)
+    scores, predictions = common.evaluate(model, split, sums, answer, args)
     for prediction in predictions:
         _add_row_scores(prediction, args)
     return scores | common.mean_scores(predictions) | _corpus_scores(predictions, args), predictions
@@ -302,12 +295,11 @@ def distinct(texts: Sequence[str], n: int) -> float:
 
 
 def bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """sacrebleu's corpus BLEU-4; by character if the references are mostly Chinese."""
+    """sacrebleu's corpus BLEU-4; by character if the references are mostly in a script without spaces."""
     import sacrebleu
 
-    words = [word for row in references for word in common.words(row[0])]
-    chinese = sum("\u3400" <= word <= "\u9fff" for word in words)
-    tokenize = "char" if 2 * chinese > len(words) else "13a"
+    firsts = " ".join(row[0] for row in references)
+    tokenize = "char" if len(common.words(firsts)) > 2 * len(firsts.split()) else "13a"
     streams = list(zip_longest(*references))  # every row's first reference, every row's second or None, and so on
     return sacrebleu.corpus_bleu(texts, streams, tokenize=tokenize).score
 

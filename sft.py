@@ -130,35 +130,30 @@ def main(args: Args) -> None:
         load(model, args)
         optimizer = adamw(model.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
+        run.evaluate_with(partial(evaluate, model, args=args), model.save)
 
         for step in run.steps(len(data.train), model.weights, [optimizer], scaler):
             examples = data.train.step_share(step, args)
             lr = learning_rate(args.lr, step, run.total_steps, args)
             metrics = train_step(model, optimizer, scaler, examples, lr, args)
             run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(model, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, model.save)
-            run.checkpoint(step)
+            run.end_step(step)
         run.save_final(model.save)
 
         if data.tests and run.best:
             load(model, args, run.best)
         for name, split in data.tests.items():
-            scores, predictions = evaluate(model, split, args)
-            run.report_test(name, scores, predictions)
+            run.report_test(name, *evaluate(model, split, args))
         run.finish()
 
 
-def evaluate(
-    model: common.Model, split: common.Split, args: Args, generate: bool = True
-) -> tuple[common.Scores, list[common.Prediction]]:
+def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[common.Scores, list[common.Prediction]]:
     """Plain cross-entropy on the references, whatever the training loss, and the metrics of the model's answers."""
 
     def sums(batch: common.Batch) -> dict[str, Tensor]:
         return common.chunked(lambda logits, y: {"loss": cross_entropy(logits, y)}, model(batch), batch.labels)
 
-    return common.evaluate(model, split, sums, sample if generate else None, args)
+    return common.evaluate(model, split, sums, sample, args)
 
 
 # --- The same in every script: sampling, the optimizer, and DDP or FSDP ---

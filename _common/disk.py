@@ -14,7 +14,7 @@ from .distributed import warn
 from .errors import Mistake
 from .types import Row
 
-FORMAT_VERSION = 3  # of run folders, checkpoints and saved models
+FORMAT_VERSION = 4  # of run folders, checkpoints and saved models
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -22,10 +22,15 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
+    write_bytes(path, "".join(line + "\n" for line in lines).encode(errors="backslashreplace"))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    partial.unlink(missing_ok=True)
-    append_lines(partial, lines)
+    with open(partial := path.with_name(path.name + ".partial"), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
     os.replace(partial, path)
 
 

@@ -18,6 +18,7 @@ from .format_strings import template_fields
 from .types import Row, T
 
 UNLIMITED = 10**9  # tokens: the value of a maximum length that isn't given
+LIMIT_WITHOUT_REFERENCES = 2048  # tokens of a sampled answer
 _LARGEST_WHOLE_NUMBER = 2**63 - 1  # that torch and numpy take
 _FIRST_RUN = ("model", "teacher", "student", "train", "dev", "test", "out", "epochs", "tune", "lr", "check")
 
@@ -52,6 +53,12 @@ def as_command_line(args: Any, names: Sequence[str]) -> str:
     return shlex.join(words)
 
 
+def repeated_flags(args: Any, *names: str) -> str:
+    """Some flags, and the given ones of the data and the models, for a command that a message suggests."""
+    shared = declared_flags(DataArgs).keys() | declared_flags(ModelArgs).keys()
+    return as_command_line(args, [*names, *sorted(name for name in shared & args.given if getattr(args, name))])
+
+
 def parse_flags(kind: type[T], argv: Sequence[str] | None = None, description: str | None = None) -> T:
     """Fill a dataclass of flags from the command line."""
     layout = argparse.RawDescriptionHelpFormatter
@@ -70,9 +77,7 @@ def parse_flags(kind: type[T], argv: Sequence[str] | None = None, description: s
         if isinstance(value, list):
             values[name] = tuple(value)
         _check_range(name, values[name], declared[name])
-    args = kind(**values)
-    vars(args)["given"] = set(values)
-    return args
+    return kind(**values | ({"given": frozenset(values)} if issubclass(kind, DataArgs) else {}))
 
 
 class _Parser(argparse.ArgumentParser):
@@ -136,9 +141,14 @@ def _check_range(name: str, value: Any, about: Mapping[str, Any]) -> None:
 # --- The shared flags ---
 
 
+class SamplingLimit(int):
+    """A --max-new-tokens that `load_data` has derived. It limits sampling, and truncates no reference."""
+
+
 @dataclass(kw_only=True)
 class DataArgs:
     _heading = "data"
+    given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # the flags that were typed
 
     # These three may change on resume, because a run hashes the rows themselves: the data may move, but not change.
     train: tuple[str, ...] = flag((), "files, folders, globs or name[:config][:split] (default: a sample)", free=True)
@@ -148,6 +158,16 @@ class DataArgs:
     eval_limit: float | None = flag(None, "like --train-limit, for dev rows and each --test (default: all)", low=1e-9)
     template: str = flag("auto", "the prompt's format: auto, alpaca, chat, cot, or a format string like '{question}'")
     target: str = flag("auto", "the answer to train on: auto, or a format string like '{answer}'")
+    system: str = flag("", "a system prompt for every row, such as the task's instruction")
+    raw: bool = flag(False, "don't put a `prompt`, a `source` or a --template into the model's chat template")
+    false_label: Literal["drop", "keep"] | None = flag(
+        None, "a row whose `label` is false: drop its answer as a bad one, or keep it (default: refuse to choose)"
+    )
+    answer_list: Literal["references", "json"] | None = flag(
+        None,
+        "an answer that is a list: several references, of which the first is trained, or one answer "
+        "(default: references, but training refuses to choose)",
+    )
     labels: tuple[str, ...] = flag((), "words for a target that is a class index or a boolean, such as: no yes")
     columns: tuple[str, ...] = flag((), "rename fields, each as NEW=OLD")
     max_prompt_length: int = flag(UNLIMITED, "maximum length of a prompt, in tokens (default: the context)", low=1)
@@ -162,10 +182,8 @@ class DataArgs:
     paper_scoring: bool = flag(False, "compute metrics as the papers' code does, to compare with their results")
 
     def __post_init__(self) -> None:
-        self.given = {name for name, value in vars(self).items() if value != getattr(type(self), name, MISSING)}
-        self.has_sampling_limit = False  # whether `max_new_tokens` is what `load_data` derived
-        self.upgraded: Row = {}  # `Run` fills it for a run that an earlier release began; see migrate.py
-        self.commits: Row = {}  # of the models on the Hub, by name. `Run` records them, and resumes on them.
+        changed = (name for name, value in vars(self).items() if value != getattr(type(self), name, MISSING))
+        self.given = self.given or frozenset(changed)
         _check_format_string("--template", self.template, ("auto", "alpaca", "chat", "cot"))
         _check_format_string("--target", self.target, ("auto",))
         for name, form in (("columns", "NEW=OLD"), ("chat_variables", "NAME=VALUE")):
@@ -178,6 +196,18 @@ class DataArgs:
         if self.template_date:
             with blame("--template-date takes a day as YYYY-MM-DD", ValueError):
                 self.template_date = date.fromisoformat(self.template_date).isoformat()
+
+    @property
+    def max_answer_length(self) -> int:
+        """--max-new-tokens as it was before `load_data`."""
+        return UNLIMITED if isinstance(self.max_new_tokens, SamplingLimit) else self.max_new_tokens
+
+    def changed(self, **flags: Any) -> Self:
+        """A copy with other values for some flags. Unlike `dataclasses.replace`, it checks nothing again."""
+        other = copy.copy(self)
+        for name, value in flags.items():
+            setattr(other, name, value)
+        return other
 
 
 def _check_format_string(option: str, text: str, words: tuple[str, ...]) -> None:
@@ -210,6 +240,10 @@ class RunArgs:
     save_every: int | None = flag(None, "steps between checkpoints; 0 is never (default: an epoch)", free=True)
     save_minutes: float = flag(30.0, "the longest time between checkpoints, unless --save-every is 0", free=True)
     keep: int = flag(2, "how many checkpoints to keep; 0 is all", free=True)
+    keep_models: int = flag(0, "also save the model every N steps, into models/step-N/; 0 is never", free=True)
+    no_baselines: bool = flag(
+        False, "don't evaluate the untrained model, and don't evaluate or test a teacher", free=True
+    )
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = flag((), "also log the metrics to these", free=True)
     check: bool = flag(False, "a dry run: describe the data, and estimate steps, memory and disk space", free=True)
     gpus: int = flag(1, "for --check: how many GPUs the run would have", low=1, free=True)
@@ -242,8 +276,15 @@ Place = Literal["q", "k", "v", "o", "gate", "up", "down"]
 _FIRST_PROMPT = "Here is a task. Read it with care, and then write a good answer."
 
 # Each mode's default learning rate, as a multiple of full fine-tuning's.
-_LR_FACTORS = {"full": 1, "parallel-adapter": 1, "adapter": 3, "bitfit": 3, "lora": 10, "ia3": 30, "compacter": 30}
-_LR_FACTORS |= {"prompt": 100, "prefix": 200}
+LR_FACTORS = {"full": 1, "parallel-adapter": 1, "adapter": 3, "bitfit": 3, "lora": 10, "ia3": 30, "compacter": 30}
+LR_FACTORS |= {"prompt": 100, "prefix": 200}
+_READ_BY = {
+    "tune_size": ["lora", "prompt", "prefix", "adapter", "parallel-adapter", "compacter"],
+    **dict.fromkeys(("tune_alpha", "tune_targets", "tune_dropout"), ["lora"]),
+    **dict.fromkeys(("tune_init", "tune_decoder_size"), ["prompt"]),
+    "tune_bottleneck": ["prefix"],
+    "tune_factors": ["compacter"],
+}
 
 
 @dataclass(kw_only=True)
@@ -265,16 +306,29 @@ class TuneArgs:
 class Args(TuneArgs, ModelArgs, RunArgs, DataArgs):
     """The flags that every script has."""
 
+    upgraded = False  # Copies of f2b50c5's stored_kd.py read this.
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if (self.test or self.dev) and not self.train and self.steps is None:
+            self.steps = 0
         if self.cpu_offload and self.dtype == "fp16" and torch.cuda.is_available():
             raise Mistake("--cpu-offload would read fp16's loss scale before it has left the GPU; drop one of the two")
 
-    def changed(self, **flags: Any) -> Self:
-        """A copy with other values for some flags. Unlike `dataclasses.replace`, it checks nothing again."""
-        other = copy.copy(self)
-        vars(other).update(flags)
-        return other
+    @property
+    def model_names(self) -> list[str]:
+        """What --model, --student and --teacher name. One of several teachers is written NAME=TEACHER."""
+        given = [getattr(self, role, ()) for role in ("model", "student", "teacher")]
+        return [
+            one
+            for names in given
+            for one in ([names] if isinstance(names, str) else [n.split("=", 1)[-1] for n in names])
+        ]
+
+    def idle_flags(self) -> dict[str, str]:
+        """The flags that would do nothing in this run, each with what it needs. A new run refuses them."""
+        idle = {name: "--tune " + " or ".join(modes) for name, modes in _READ_BY.items() if self.tune not in modes}
+        return idle if self.check else idle | dict.fromkeys(("gpus", "gpu_memory"), "--check")
 
 
 Schedule = Literal["constant", "linear", "cosine", "noam"]
@@ -298,7 +352,7 @@ class OptimizerArgs(Args):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.lr is None:
-            self.lr = round(self.full_lr * _LR_FACTORS[self.tune], 12)
+            self.lr = round(self.full_lr * LR_FACTORS[self.tune], 12)
 
 
 @dataclass(kw_only=True)
@@ -320,10 +374,10 @@ class SamplingArgs(Args):
     best_metric: Metric | None = flag(
         None,
         "the dev metric that picks best/; loss and divergence skip generating "
-        "(default: accuracy for values and --labels, loss for plain text, else rougeL)",
+        "(default: the one that suits the references: accuracy or rougeL, and without any, loss)",
     )
     answer: Literal["text", "number", "choice", "python"] | None = flag(
-        None, "how accuracy checks an answer. python RUNS it, with no sandbox (default: number if a row has a value)"
+        None, "how accuracy checks an answer. python RUNS it, with no sandbox (default: by the references)"
     )
     program_seconds: float = flag(10.0, "time limit of each program under --answer python", low=0.01)
 
@@ -334,6 +388,9 @@ class SamplingArgs(Args):
             self.temperature = 1.0
         if self.eval_temperature is None:
             self.eval_temperature = self.temperature if asks_to_sample else 0.0
+
+    def idle_flags(self) -> dict[str, str]:
+        return super().idle_flags() | ({} if self.answer == "python" else {"program_seconds": "--answer python"})
 
     @property
     def generates_on_dev(self) -> bool:
@@ -348,4 +405,22 @@ class DistillationArgs(SamplingArgs, OptimizerArgs):
 
     teacher: str = flag(MISSING, "Hub name or folder of the teacher, already fine-tuned")
     student: str = flag(MISSING, "Hub name or folder of the student")
-    no_baselines: bool = flag(False, "don't evaluate the untrained student and the teacher on dev", free=True)
+
+    @property
+    def samples_in_training(self) -> bool:
+        return True
+
+    def idle_flags(self) -> dict[str, str]:
+        idle = super().idle_flags()
+        is_for_evaluation = self.eval_temperature == self.temperature and (
+            self.temperature in (0, 1) or self.eval_seeds
+        )
+        if not (self.samples_in_training or is_for_evaluation or self.steps == 0):
+            idle["temperature"] = "sampling in training. Did you mean --kd-temperature, or --eval-temperature?"
+        return idle
+
+    def for_teachers_answers(self) -> Self:
+        """The flags under which a teacher writes answers to train on: greedy, unless sampling was asked for."""
+        is_sampled = "temperature" in self.given or self.top_k or self.top_p < 1
+        limit = self.max_answer_length if self.max_answer_length < UNLIMITED else LIMIT_WITHOUT_REFERENCES
+        return self.changed(temperature=self.temperature if is_sampled else 0.0, max_new_tokens=limit)

@@ -1,11 +1,14 @@
 """A row's fields as text, and format strings over them."""
 
+import ast
+import json
 import string
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from .errors import Mistake
-from .types import Row
+from .types import Cell, Row
 
 _USUAL_FLAGS = "--template or --target"
 
@@ -28,6 +31,17 @@ def as_text(value: Any) -> str:
     return text
 
 
+def parsed_cell(value: Any, takes_json: bool = True) -> Any:
+    """The list or the object that a table's cell spells, in JSON or as pandas writes it. Anything else as it is."""
+    if isinstance(value, Cell) and value.startswith(("[", "{")):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if "'" in value and repr(literal := ast.literal_eval(value)) == value:
+                return json.loads(json.dumps(literal))  # with only the types that JSON has
+        with suppress(ValueError, RecursionError):
+            return json.loads(value) if takes_json else value
+    return value
+
+
 @cache
 def template_fields(template: str) -> list[str]:
     """The fields that a format string reads: `choices` for `{Choices[text][0]}`."""
@@ -45,6 +59,7 @@ def look_up(name: str, row: Row, option: str = _USUAL_FLAGS) -> Any:
     try:
         value = row[first.strip().lower()]
         for key in keys:
+            value = parsed_cell(value)
             value = value[int(key) if isinstance(value, list) else key]
     except (LookupError, TypeError, ValueError):
         raise Mistake(f"{option} asks for {{{name}}}, but the fields are {list(row)}") from None

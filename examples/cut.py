@@ -21,7 +21,9 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for common
 
 import common
+from _common.data.leaks import hand_on_record
 from _common.disk import read_json, write_json
+from _common.hub import stored_tuning
 from _common.model import load, save
 from common import Mistake
 
@@ -203,13 +205,13 @@ def write_student(args: argparse.Namespace) -> None:
     out = args.out.resolve()
     if out.exists() and any(out.iterdir()):
         raise Mistake(f"--out {args.out} already holds files; choose another")
-    if save.stored_tuning(args.teacher):
+    if stored_tuning(args.teacher):
         raise Mistake(f"{args.teacher} holds a tuning that can't be merged into its weights. Give a whole model")
     flags = common.Args(trust_remote_code=args.trust_remote_code, dtype="fp32")
-    source = common.Model(args.teacher, flags, trained=False, seq2seq=None)
-    cuts = _cuts(source.config, args)
+    model = common.Model(args.teacher, flags, trained=False, seq2seq=None)
+    cuts = _cuts(model.config, args)
 
-    teacher = load.read(args.teacher, "auto", flags)
+    teacher = load.read(model.source, "auto", flags)
     config = copy.deepcopy(teacher.config)
     for cut in cuts:
         _cut_config(config, cut)
@@ -218,12 +220,11 @@ def write_student(args: argparse.Namespace) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:  # Only a checked student gets the name.
         folder = Path(scratch, "student")
-        base = save.base_of(args.teacher, flags.commits)
-        save.save_model(_build(teacher, config, cuts), base, flags.commits, teacher.dtype, folder)
+        save.save_model(_build(teacher, config, cuts), model.source, teacher.dtype, folder)
         _record_cut(folder / "config.json", teacher.config, config)
-        save.save_tokenizer(source, folder)
+        save.save_tokenizer(model, folder)
         save.follow_umask(folder)
-        student = load.read(str(folder), "auto", flags)
+        student = load.read(load.locate(str(folder), flags), "auto", flags)
         difference = logit_difference(teacher, student, cuts)
         if not difference <= max(1e-5, torch.finfo(student.dtype).eps):
             raise Mistake(
@@ -232,6 +233,7 @@ def write_student(args: argparse.Namespace) -> None:
             )
         _check_cache(student)
         folder.rename(out)
+    hand_on_record(args.teacher, out)  # so that no run scores the student on rows that its teacher was trained on
     print(f"Its logits are the teacher's without the dropped layers (relative difference {difference:.2g}).")
     print(f"{args.out} has {student.num_parameters():,} of the teacher's {teacher.num_parameters():,} parameters.")
 

@@ -34,19 +34,19 @@ METHODS = {
     "kd": ("kd.py", "--loss forward_kl"),
     "reverse-kl": ("kd.py", "--loss reverse_kl"),
     "bild": ("kd.py", "--loss bild --prompt-kl-weight 1"),
-    "seqkd": ("kd.py", "--seqkd"),
+    "seqkd": ("kd.py", "--seqkd --temperature 1"),
     "gkd": ("kd.py", "--loss jsd --on-policy 1"),
     "on-policy": ("kd.py", "--loss reverse_kl --on-policy 1"),
     "all-prompts": ("kd.py", "--loss reverse_kl --on-policy 1 --train-limit 1e9"),
     "promptkd": ("promptkd.py", PROMPT),
     "minillm": ("examples/forks/minillm.py", ""),
     "distillm": ("examples/forks/distillm.py", "--buffer-size 256"),
-    "distillm2": ("examples/forks/distillm.py", "--method distillm2"),
+    "distillm2": ("examples/forks/distillm.py", "--method distillm2 --temperature 1"),
     "stored": ("examples/forks/stored_kd.py", "--store {students}/store"),
     "cross-tokenizer": ("examples/forks/cross_tokenizer.py", "--on-policy 1"),
     "cross-top-k": ("examples/forks/cross_tokenizer.py", "--on-policy 1 --top-k 20 --top-p 0.95"),
     "cross-labelled": ("examples/forks/cross_tokenizer.py", ""),
-    "cross-teacher": ("examples/forks/cross_tokenizer.py", "--teacher-answers"),
+    "cross-teacher": ("examples/forks/cross_tokenizer.py", "--teacher-answers --temperature 1"),
     "two-teachers": ("examples/forks/opd.py", BOTH),
     "first-only": ("examples/forks/opd.py", f"--teacher {FIRST}"),
     "second-only": ("examples/forks/opd.py", f"--teacher {SECOND}"),
@@ -115,7 +115,7 @@ class Lab:
             words = ["--student", start, "--teacher", self.out / "teacher/final"]
         words += ["--train", self.rows / "all.jsonl", "--train-limit", self.args.labelled]
         words += ["--test", self.rows / "test.jsonl"]  # so that report.py can read the run
-        words += [f"--steps {steps} --lr {rate} --seed {seed} --batch-size 16 --schedule cosine --eval-every 0"]
+        words += [f"--steps {steps} --lr {rate} --seed {seed} --batch-size 16 --eval-every 0 --no-baselines"]
         fields = {"text": self.text, "out": self.out, "students": self.students}
         words += [flags.format_map({field: shlex.quote(str(value)) for field, value in fields.items()})]
         return run(script, self.students / f"{name}-{steps}-steps-lr-{rate:g}-seed{seed}", *words)
@@ -153,7 +153,7 @@ def main(args: Args) -> None:
         runs |= {f"{half}-teacher": [lab.half_teacher(half)] for half in ("first", "second")}
 
     # SFT on few rows is easy to undertrain or to overtrain, so its length is tuned as well as its rate.
-    untrained = [lab.untrained / f"student-{seed}" for seed in range(args.seeds)]
+    untrained = [lab.untrained / f"student-seed{seed}" for seed in range(args.seeds)]
     lengths = [args.steps // 2, args.steps, args.steps * 2]
     runs["sft"] = lab.tune("sft", untrained, product(lengths, args.sft_rates))
     starts = [trained / "final" for trained in runs["sft"]]

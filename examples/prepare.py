@@ -8,6 +8,7 @@ docs/recipes.md lists every set, its native fields and the flags to train on it.
 
 import argparse
 import bisect
+import gzip
 import io
 import json
 import os
@@ -268,7 +269,10 @@ def kdconv(record: Any) -> Iterator[Row]:
         yield _dialogue_row(history, facts, get(record, "response"))
         return
     history = []
-    for turn in get(record, "messages", list):
+    turns = get(record, "messages", list)
+    if len(turns) > 2000:  # Each reply's row has all the turns before it.
+        raise ValueError(f"the dialogue has {len(turns):,} turns, over the limit of 2,000; split it")
+    for turn in turns:
         message = get(turn, "message")
         if history:  # The opening turn answers nothing.
             triples = get(turn, "attrs", list, default=[])
@@ -460,6 +464,8 @@ def _write(outputs: dict[Path, Lines], inputs: list[Path], overwrite: bool) -> N
     try:
         for path, lines in outputs.items():
             content = b"".join(filter(None, lines))
+            if path.suffix.lower() == ".gz":
+                content = gzip.compress(content, mtime=0)
             if path.exists():
                 if not path.is_file():
                     raise ValueError(f"{path} is not a file; choose another --out")

@@ -25,10 +25,11 @@ def kl(p_logits: Tensor, q_logits: Tensor) -> Tensor:
 def sample(model: Any, prompt: Tensor, eos: int, args: argparse.Namespace) -> Tensor:
     """An answer to one prompt, a token at a time."""
     answer: list[Tensor] = []
-    ids, kv_cache = prompt, None
+    ids = prompt
+    kv_cache: dict[str, Any] = {}  # under the name that the model gives it
     while len(answer) < args.max_new_tokens and not (answer and answer[-1] == eos):
-        output = model(ids[None], past_key_values=kv_cache, use_cache=True)
-        logits, kv_cache = output.logits[0, -1], output.past_key_values
+        kv_cache = dict(model(ids[None], use_cache=True, **kv_cache))
+        logits = kv_cache.pop("logits")[0, -1]
         ids = logits.argmax()[None] if args.greedy else torch.multinomial(logits.softmax(-1), 1)
         answer.append(ids)
     return torch.cat(answer)

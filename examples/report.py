@@ -43,7 +43,7 @@ def _report(args: argparse.Namespace) -> None:
             finished[name] = [run for run in seeds if run.results]
     if not finished and not args.plot:
         raise runs.Mistake("none of these runs has results yet. --plot draws the curves of unfinished runs")
-    comparability.warn_of_differences(methods if args.plot else finished)
+    comparability.say_differences(methods if args.plot else finished)
     if args.plot:
         curves.save_figure(methods, args)
     if finished:
@@ -83,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("the table").add_argument
     add("--format", choices=formats.PRINTERS, default="markdown", help="(default: markdown)")
     add("--splits", nargs="+", metavar="NAME", help="the sets to show (default: the test sets, or with none, dev)")
-    add("--by", choices=["task_name", "category", "topic"], help="add a column for each such group (default: none)")
+    add("--by", choices=table.GROUP_FIELDS, help="add a column for each such group (default: none)")
     add("--baseline", metavar="ROW", help="a row or its folder, to test each other row against (default: none)")
     add("--reference", nargs="+", metavar="ROW", default=[], help="rows that can't win, like a teacher (default: none)")
     add("--digits", type=int, choices=range(10), metavar="N", default=2, help="decimal places (default: 2)")

@@ -150,7 +150,7 @@ def shown(model, row, training=True, notes=None):
 
 
 def unread(model, row):
-    """The fields for which a file of such rows is refused."""
+    """The fields that the model doesn't get."""
     notes = Counter()
     common.Encoder(model, model.args)(row, False, notes)
     return [note.removeprefix("unread field ") for note in notes if note.startswith("unread field ")]

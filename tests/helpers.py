@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import common
-from _common.model.save import base_of
+from _common.hub import lineage
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = json.loads((ROOT / "tests/golden.json").read_text())
@@ -179,7 +179,7 @@ def weights(out, folder="final"):
 def load(folder, trained=True, **flags):
     args = common.Args(**SMALL | tokenizer_flag(folder) | flags)
     config = Path(folder, "config.json")
-    config = config if config.exists() else Path(base_of(str(folder)), "config.json")
+    config = config if config.exists() else Path(lineage(str(folder))[-1], "config.json")
     seq2seq = json.loads(config.read_text()).get("is_encoder_decoder", False)
     model = common.Model(str(folder), args, trained=trained, seq2seq=seq2seq)
     model.load()

@@ -136,13 +136,19 @@ def compile_without_a_backend():
     torch.compile = partial(torch.compile, backend="aot_eager")
 
 
+TIMES = ("seconds", "peak_gib", "answers_per_second", "tokens_per_second")
+
+
+def untimed(scores):
+    return {k: untimed(x) if isinstance(x, dict) else x for k, x in scores.items() if not k.endswith(TIMES)}
+
+
 def records(out):
-    timing = ("seconds", "peak_gib")
-    return [{k: x for k, x in line.items() if k not in timing} for line in read_lines(out / "metrics.jsonl")]
+    return [untimed(line) for line in read_lines(out / "metrics.jsonl")]
 
 
 def assert_identical(out, whole):
-    assert records(out) == records(whole) and results(out) == results(whole)
+    assert records(out) == records(whole) and untimed(results(out)) == untimed(results(whole))
     for folder in ("final", "best"):
         assert_close(weights(out, folder), weights(whole, folder), rtol=0, atol=0)
 

@@ -21,6 +21,7 @@ class StandIn:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.cards = [{"id": "alias", "root": root or folder, "max_model_len": context}]
         self.key, self.faults, self.requests = key, list(faults), []
+        self.keys = set()  # that it was sent
         self.closed = threading.Event()
         self.http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.http.stand_in = self
@@ -61,6 +62,7 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server.stand_in
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         server.requests.append((self.path, body))
+        server.keys.add(self.headers["Authorization"])
         fault = server.faults.pop(0) if server.faults and self.path == "/v1/completions" else None
         if fault == "hang":
             server.closed.wait(60)

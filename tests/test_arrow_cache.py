@@ -38,7 +38,7 @@ def test_workers_give_what_the_encoder_does_row_by_row(tmp_path, three_cores, ca
     encode = common.Encoder(tokens(), args)
     expected = [replace(one, index=index) for index, row in enumerate(rows) for one in encode(row, True, Counter())]
     assert (train[6].index, train[6].columns) == (7, {"mine": ["7"]})
-    assert [replace(example, place=0, limit=common.UNLIMITED) for example in examples(train)] == expected
+    assert [replace(example, place=0, limit=common.UNLIMITED, kind="") for example in examples(train)] == expected
     assert common.load_split("train", args.train, encode.__call__, args, tmp_path).digest == train.digest
 
 
@@ -156,9 +156,9 @@ def start(tmp_path, monkeypatch):
     def run(**flags):
         written = []
 
-        def record(path, rows, encode, training, notes):
-            written.append("train" if training else "test")
-            return write_examples(path, rows, encode, training, notes)
+        def record(path, rows, work, notes):
+            written.append("train" if work.training else "test")
+            return write_examples(path, rows, work, notes)
 
         monkeypatch.setattr(arrow_cache, "_write_examples", record)
         data = load_data(tmp_path, train=tuple(paths[:1]), test=tuple(paths[1:]), eval_every=0, **flags)
@@ -170,7 +170,7 @@ def start(tmp_path, monkeypatch):
 def test_a_restart_says_and_gives_the_same_without_tokenising(start, capsys):
     written, first = start()
     said = capsys.readouterr().out
-    assert written == ["test", "test", "train"]
+    assert written == ["train", "test", "test"]
     assert start(eval_batch_size=3, parallel="fsdp") == ([], first)
     assert capsys.readouterr().out == said
 

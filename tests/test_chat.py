@@ -166,11 +166,11 @@ def test_a_template_that_looks_at_how_a_turn_ends():
         ("{{ m.content | length }}{{ m.content }}<|end|>", "puts this conversation's replies"),
     ],
 )
-def test_a_template_that_cannot_be_served_is_refused_by_name_but_only_for_chats(turn, message):
+def test_a_template_that_cannot_be_served_is_refused_by_name_unless_the_text_is_raw(turn, message):
     model = tokens(tokenizer(template(turn)))
     with pytest.raises(common.Mistake, match=f"{model.name} .*{message}|{model.name} {message}"):
         encode(model, case("two_turns"))
-    assert shown(model, {"prompt": "p", "completion": "c"}) == "p⟦c</s>⟧"
+    assert shown(tokens(model.tokenizer, raw=True), {"prompt": "p", "completion": "c"}) == "p⟦c</s>⟧"
 
 
 def test_reasoning_that_the_template_has_no_place_for_is_trained_between_markers():

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from chats import CASES, case, encode, shown, tokenizer, tokens
 from jinja2 import TemplateError
-from loading import load_data
 
 import common
 
@@ -126,12 +125,6 @@ def test_every_template_of_trl(name):
     whole = own_text(model, row["messages"], tools=row["tools"])
     if "Add two numbers." in whole and re.search(r"2 \+ 3.*add.*RESULT", whole, re.DOTALL):
         assert_own_text(model, example, row)
-
-
-def test_a_variable_that_the_template_does_not_read_is_named(tmp_path, capsys):
-    load_data(tmp_path, words="thinks", chat_variables=("enable_thinking=false", "effort=low"))
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert "--chat-variables effort does nothing" in warning
 
 
 @pytest.mark.parametrize("spell", [dict, json.dumps])

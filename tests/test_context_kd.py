@@ -125,7 +125,7 @@ def test_both_prompts_are_the_chat_templates_own(tiny, row, ours, theirs):
     (example,) = context_kd.ContextEncoder(model, args, False, teacher=model)(row | {"context": "DOC"}, True, notes)
     for ids, chat in ((example.prompt, ours), (context_kd.as_told(example).prompt, theirs)):
         assert ids == model.tokenizer.apply_chat_template(turns(*chat), add_generation_prompt=True)["input_ids"]
-    assert not [note for note in notes if "field" in note]
+    assert not [note for note in notes if "unread" in note or "empty" in note]
 
 
 def test_a_context_that_doesnt_arrive_is_refused_or_counted(tiny):
@@ -141,9 +141,9 @@ def test_a_context_that_doesnt_arrive_is_refused_or_counted(tiny):
 
 
 def test_a_field_that_the_teacher_reads_is_not_called_unread(given, tmp_path):
-    rows = write_rows(tmp_path / "passages.jsonl", [{"prompt": "a", "passage": "b", "choices": "c"}])
+    rows = write_rows(tmp_path / "passages.jsonl", [{"prompt": "a", "passage": "b c", "choices": "c d"}])
     given |= {"train": rows, "steps": 1}
-    with pytest.raises(common.Mistake, match="the field 'choices'"):
+    with pytest.raises(common.Mistake, match="would not get choices"):
         run(context_kd, tmp_path / "run", **given | {"teacher_template": "{passage} {prompt}"})
     assert metrics(run(context_kd, tmp_path / "run", **given | {"teacher_template": "{passage} {choices} {prompt}"}))
 

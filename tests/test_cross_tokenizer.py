@@ -4,7 +4,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import SMALL, byte_tokenizer, dense_logits, metrics, random_rows, reference, results, run, write_rows
+from helpers import (
+    SMALL,
+    byte_tokenizer,
+    dense_logits,
+    metrics,
+    random_rows,
+    read_lines,
+    reference,
+    results,
+    run,
+    write_rows,
+)
 from teachers import GOLDEN, assert_golden, assert_ranks_change_nothing, assert_resumes_exactly
 
 import common
@@ -215,13 +226,13 @@ def test_a_row_too_long_for_the_teacher_is_skipped(tiny, given, tmp_path):
     given |= {"teacher": tiny(seed=1, spell={}, max_position_embeddings=40), "train": rows, "dev": rows}
     out = run(cross_tokenizer, tmp_path / "run", on_policy=0, **given)
     assert metrics(out, "skipped") == metrics(out, "skipped", "dev") == [1, 1, 1]
-    assert metrics(out, "count", "dev/teacher") == [1]
+    assert len(read_lines(out / "predictions/baselines/teacher.jsonl")) == 1
 
 
 def test_each_kind_of_row_is_taught_its_own_end_token(tiny, tmp_path):
     """Taught by itself, a model's whole loss is in its two end tokens and its start token."""
     folder = tiny(spell={"chat_template": CHAT})
-    plain = {"prompt": "a", "completion": "b"}
+    plain = {"prompt": "a", "completion": "b", "raw": True}
     chat = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
     flags = {"teacher": folder, "student": folder, "steps": 0, "max_prompt_length": 60}
 

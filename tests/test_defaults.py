@@ -89,7 +89,7 @@ def test_a_repeated_example_gets_other_samples(tiny):
 
 @pytest.mark.parametrize(
     ("kind", "flags", "expected"),
-    [(sft, {}, 1e-4), (sft, {"tune": "lora"}, 1e-3), (sft, {"tune": "lora", "lr": 1e-4}, 1e-4), (promptkd, {}, 5e-5)],
+    [(sft, {}, 1e-4), (sft, {"tune": "lora"}, 1e-3), (sft, {"tune": "lora", "lr": 1e-4}, 1e-4), (promptkd, {}, 1e-4)],
 )
 def test_the_learning_rate_goes_by_the_mode_unless_it_is_given(kind, flags, expected):
     models = {"model": ""} if kind is sft else {"teacher": "", "student": ""}
@@ -258,14 +258,14 @@ def test_no_turn_of_a_conversation_trains_on_a_test_prompt(tiny, tmp_path):
     write_rows(tmp_path / "all/a.jsonl", [chat("q", "a", "more", "b"), chat("other", "c")])
     test = write_rows(tmp_path / "all/b.jsonl", [chat("q", "a")])
     data, *_ = data_of(tiny, tmp_path, train=(f"{tmp_path}/all/*.jsonl",), test=(test,))
-    assert [example.references for example in data.train] == [["c"]] and not data.tests["b"].trained_on
+    assert [(e.references, e.learned) for e in data.train] == [(["b"], []), (["c"], [])] and not data.tests["b"].marks
 
 
 def test_nor_does_an_exchange_in_its_history(tiny, tmp_path):
     rows = [{"instruction": "more", "output": "b", "history": [["q", "a"]]}, {"instruction": "more", "output": "c"}]
     test = write_rows(tmp_path / "b.jsonl", [{"instruction": "q", "output": "a"}])
     data, *_ = data_of(tiny, tmp_path, train=(write_rows(tmp_path / "a.jsonl", rows),), test=(test,))
-    assert [example.references for example in data.train] == [["c"]]
+    assert [(e.references, e.learned) for e in data.train] == [(["b"], []), (["c"], [])]
 
 
 def test_no_longer_conversation_trains_on_a_held_out_prompt(tiny, tmp_path):
@@ -273,8 +273,8 @@ def test_no_longer_conversation_trains_on_a_held_out_prompt(tiny, tmp_path):
     long = [chat(f"q{i}", "a", "more", "b") | {"topic": i} for i in range(100)]
     data, *_ = data_of(tiny, tmp_path, train=(write_rows(tmp_path / "a.jsonl", short + long),))
     held = {example.columns["topic"] for example in data.dev if example.references == ["a"]}
-    assert held and held.isdisjoint(example.columns["topic"] for example in data.train)
-    assert len(data.train) >= 200 - len(data.dev) - len(held)
+    longer = [example for example in data.train if example.columns["topic"] in held]
+    assert longer and all(example.references == ["b"] and not example.learned for example in longer)
 
 
 def test_best_is_not_picked_on_test_prompts(tiny, tmp_path):

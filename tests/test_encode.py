@@ -147,6 +147,8 @@ def test_maximum_lengths_are_separate_and_counted():
     assert shown(model, {"prompt": "abcdefgh A:", "output": "0"}, False, notes=notes) == "abc A:⟦0</s>⟧"
     assert shown(model, {"prompt": "abc", "output": " "}, notes=notes) == ""
     assert +notes == {
+        "read field prompt → prompt": 5,
+        "read field output → answer": 4,
         "with the answer truncated": 1,
         "dropped for a prompt that doesn't fit --max-prompt-length": 1,
         "with the prompt's middle removed to fit --max-prompt-length": 1,

@@ -25,9 +25,10 @@ def config_only(folder, width, depth, inner):
 
 def check(script, tmp_path, capsys, **flags):
     """Each way's row of the table, and all that was printed."""
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit) as ended:
         run(script, tmp_path / "run", check=True, **{"dtype": "auto"} | flags)
     printed = capsys.readouterr().out
+    assert ended.value.code == ("won't fit" in printed)
     table = re.findall(r"^  (ddp|fsdp) +(.*)$", printed, re.MULTILINE)
     return {way: list(map(float, cells.split())) for way, cells in table}, printed
 

@@ -1,5 +1,8 @@
 """The probes notice a fast path that doesn't fit, and say why."""
 
+import shutil
+from functools import partial
+
 import pytest
 import torch
 from helpers import (
@@ -14,6 +17,7 @@ from helpers import (
 from torch.testing import assert_close
 
 import common
+from _common.model import probes
 from _common.model.chunked_logits import Head
 from _common.model.packed_attention import PackedRows, attention
 
@@ -54,7 +58,8 @@ def test_packed_rows_that_leak_are_noticed_at_load(tiny, monkeypatch, capsys):
     )
 
 
-def test_a_model_that_looks_ahead_is_refused(tiny):
+def test_a_model_that_looks_ahead_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr("_common.model.load.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES", {})  # as for a new kind
     with pytest.raises(common.Mistake, match="not a causal language model"):
         load(tiny("bert"))
 
@@ -70,3 +75,14 @@ def test_a_fault_in_the_heads_backward_pass_is_noticed_at_load(tiny, monkeypatch
     monkeypatch.setattr(Head, "backward", lambda *args: 1.01 * backward(*args))
     assert not load(tiny())._net.paths.head
     assert "head's gradients differ" in capsys.readouterr().out
+
+
+def test_the_gradients_are_probed_on_ordinary_tokens(tiny, tmp_path):
+    """SmolLM2's lowest ids were never trained. In bf16, its own gradient for them is 66% off."""
+    folder = tiny("llama", spell={})
+    untrained = reference(folder, torch.float32)
+    untrained.get_input_embeddings().weight.data[3:8] *= 0.01
+    untrained.save_pretrained(shutil.copytree(folder, tmp_path / "model"))
+    net, sound = load(tmp_path / "model")._net, load(folder)._net
+    found, expected = (probes.embedding_gradient(one, partial(probes.own_logits, one)) for one in (net, sound))
+    assert expected.any() and torch.equal(found, expected)

@@ -104,7 +104,6 @@ def nested(depth):
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2 has a stray or unclosed quote"),
         ("a.json", '{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "several lists of rows"),
         ("a.json", '{"source": ["web"], "shots": [{"q": "a"}], "instances": [{"q": "b"}]}', "several lists of rows"),
-        ("a.csv", "prompt,completion\na,['x']\nb,y\n", "line 3: can't tell whether 'completion' holds lists or text"),
         ("a.csv", "prompt,completion\na,['x' 'y']\n", "line 2: can't tell whether 'completion' holds lists"),
         ("a.csv", "q,a\n1,2\n", "'q,a'.*--columns"),
         ("a.csv", "prompt,completion\né,b\n".encode("cp1252"), "not UTF-8"),
@@ -242,7 +241,8 @@ def test_a_tsv_with_no_quoting(tmp_path, cells):
 )
 def test_what_pandas_writes_gives_the_examples_of_json_lines(tmp_path, rows, method):
     def load(path):
-        return [(e.prompt, e.answer, e.references) for e in examples(load_data(tmp_path, train=(str(path),)).train)]
+        train = load_data(tmp_path, train=(str(path),), answer_list="references").train
+        return [(e.prompt, e.answer, e.references) for e in examples(train)]
 
     getattr(pd.DataFrame(rows), f"to_{method}")(tmp_path / f"a.{method}")
     assert load(tmp_path / f"a.{method}") == load(write_rows(tmp_path / "a.jsonl", rows))

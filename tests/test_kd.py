@@ -173,7 +173,7 @@ def test_seqkd_goes_through_text_once_even_if_interrupted(tiny, rows, tmp_path, 
     given = {"teacher": teacher, "student": tiny(), "train": rows, "steps": 3, "eval_every": 0, "save_every": 1}
     with pytest.raises(common.Mistake, match="--seqkd"):
         run(kd, tmp_path / "refused", **given)
-    given |= {"seqkd": True, "temperature": 0, "eval_batch_size": 4}
+    given |= {"seqkd": True, "eval_batch_size": 1}
     whole = run(kd, tmp_path / "whole", **given)
     written = read_lines(whole / "seqkd.jsonl")
     assert [row["prompt"] for row in written] == [row["prompt"] for row in read_lines(rows)]

@@ -154,7 +154,7 @@ def test_rows_that_do_not_fit(row, flags, message):
 def test_other_fields_are_kept_with_their_numbers():
     row = {"prompt": "p", "completion": "c", "history": [], "id": "7", "weights": "2", "category": "x"}
     example = encode(tokens(), row)
-    assert example.columns == {"history": [], "id": "7", "category": "x"}
+    assert example.columns == {"id": "7", "category": "x"}
     assert example.row == {"prompt": "p", "weights": 2, "category": "x"}
 
 
@@ -166,7 +166,7 @@ PAIR = {"prompt": "Why?", "completion": "So."}
     [
         ({"text": "Fine.", "label": 1}, {}, ["label"]),
         ({"text": "Long.", "summary": "Short."}, {}, ["summary"]),
-        (PAIR | {"system": "Be brief."}, {}, ["system"]),
+        (PAIR | {"system": "Be brief."}, {"raw": True}, ["system"]),
         (PAIR | {"rationale": "Because."}, {}, ["rationale"]),
         ({"question": "Which?", "choices": ["x", "y"], "answer": "x"}, {}, ["choices"]),
         ({"question": "Who?", "text": "Ann left.", "answer": "Ann"}, {}, ["text"]),
@@ -174,13 +174,10 @@ PAIR = {"prompt": "Why?", "completion": "So."}
         (chat("What is it?", "A cat.", images=["a.png"]), {}, ["images"]),
         (PAIR | {"system": "Be brief."}, {"template": "{system}{prompt}"}, []),
         (PAIR | {"system": "", "tools": [], "context": None}, {}, []),
-        (PAIR | {"id": 7, "source": "web", "score": 0.5, "title": "T", "label": 3, "meta": {"input": "x"}}, {}, []),
-        ({"text": "Long.", "url": "u", "title": "T", "source": "web"}, {}, []),
-        ({"instruction": "Go.", "output": "Gone.", "text": "### Go. ### Gone."}, {}, []),
-        (chat("Go.", "Gone.", instruction="Go.", output="Gone."), {}, []),
+        (PAIR | {"id": 7, "source": "web"}, {}, ["id", "source"]),
     ],
 )
-def test_a_part_of_the_task_that_is_not_read_is_named_and_a_users_own_field_is_not(row, flags, expected):
+def test_every_filled_field_that_is_not_read_is_named(row, flags, expected):
     assert unread(tokens(**flags), row) == expected
 
 

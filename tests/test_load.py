@@ -84,8 +84,8 @@ def test_a_tensor_in_the_model_that_nothing_reads_is_refused(tiny, tmp_path, ten
     ("model_type", "key", "is_named"),
     [
         ("llama", "v_head.summary.weight", True),
-        ("qwen3_5", "mtp.fc.weight", True),  # transformers' own report leaves these two out.
-        ("deepseek_v3", "model.layers.61.eh_proj.weight", True),
+        ("qwen3_5", "mtp.fc.weight", False),  # The model's own class ignores these two.
+        ("deepseek_v3", "model.layers.61.eh_proj.weight", False),
         ("gpt2", "transformer.h.0.attn.masked_bias", False),  # a constant
     ],
 )
@@ -161,7 +161,7 @@ def described(parameters):
 def test_a_sketch_has_the_real_networks_weights_and_no_values(tiny, mode):
     flags = {"trained": False} if mode == "frozen" else {"tune": mode}
     model = load(tiny("bart"), dtype="bf16", **flags)
-    sketch = sketch_network(model.name, model, model.config, model.dtype, model.trained, False)
+    sketch = sketch_network(model.source, model, model.dtype, model.trained, False)
     assert described(sketch.named_parameters()) == described(model.all_weights.items())
     assert all(weight.is_meta for weight in sketch.parameters())
 
@@ -170,7 +170,7 @@ def test_a_sketch_of_a_large_model_needs_only_its_config(tiny, tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     transformers.LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8).save_pretrained(tmp_path)
     model = common.Model(str(tmp_path), common.Args(tokenizer=tiny(), tune="lora"))
-    sketch = sketch_network(model.name, model, model.config, model.dtype, model.trained, False)
+    sketch = sketch_network(model.source, model, model.dtype, model.trained, False)
     assert sum(weight.numel() for weight in sketch.hf.parameters()) == 70_553_706_496
     assert sum(weight.numel() for weight in sketch.tuning.parameters()) == 80 * 8 * (3 * 8192 + 1024)
 
@@ -303,8 +303,8 @@ def test_a_decoder_with_no_start_token_is_refused(tiny):
 
 
 def test_a_model_of_another_kind_is_refused_in_a_sentence(tiny, tmp_path):
-    transformers.DistilBertConfig().save_pretrained(tmp_path)
-    with pytest.raises(common.Mistake, match="a distilbert model doesn't write text from text$"):
+    transformers.ViTConfig().save_pretrained(tmp_path)
+    with pytest.raises(common.Mistake, match="a vit model doesn't write text from text$"):
         load(tmp_path, tokenizer=tiny())
 
 
@@ -349,7 +349,7 @@ def longrope(small):
 def test_length_limits_leave_room_for_soft_prompts(tiny, small):
     def limits(folder, prefix_length=0, **flags):
         model = common.Model(folder, common.Args(**tokenizer_flag(folder), **flags))
-        return length_limits(model, model.config, prefix_length)
+        return length_limits(model.source, prefix_length)
 
     assert limits(tiny()) == (600, UNLIMITED)
     assert limits(tiny(), 5, tune="prompt", tune_size=3) == (592, UNLIMITED)

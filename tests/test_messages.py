@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 import pytest
-from chats import case, chat, encode, shown, template, tokenizer, tokens, unread, with_loss
+from chats import case, chat, encode, shown, template, tokenizer, tokens, with_loss
 
 import common
 
@@ -96,7 +96,9 @@ def test_a_turn_that_cannot_be_read_is_refused_by_its_cause(fields, message):
 def test_a_turns_field_that_may_matter_is_named(number):
     notes = Counter()
     encode(tokens("plain"), with_turn(chat("a", "b", "c", "d"), number, loss_mask=0, images=[]), notes=notes)
-    assert [note for note in notes if "unread" in note] == ["unread field loss_mask"]
+    assert [note for note in notes if "doubt" in note] == [
+        "doubt: a turn has `loss_mask`, which the model would not get; remove it"
+    ]
 
 
 def test_an_encoder_decoder_says_that_it_learns_only_the_last_reply():
@@ -141,4 +143,6 @@ def test_a_system_turn_that_the_template_drops_is_named_but_not_one_that_it_rewr
     row = chat("a", "b", system="Be brief. /no_think")
     drops = template("{% if m.role != 'system' %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endif %}")
     rewrites = template("<|{{ m.role }}|>{{ m.content.replace('/no_think', '') }}<|end|>")
-    assert [unread(tokens(tokenizer(source)), row) for source in (drops, rewrites)] == [["system"], []]
+    for source, is_named in ((drops, True), (rewrites, False)):
+        encode(tokens(tokenizer(source)), row, notes=(notes := Counter()))
+        assert any("doubt: the chat template leaves the system turn out" in note for note in notes) == is_named

@@ -50,7 +50,7 @@ def test_other_scripts(prediction, reference, expected):
     ("prediction", "references", "task", "accuracy", "f1"),
     [
         ("a b", ["a c d"], "CB", 0, 40),
-        ("Yes", ["yes"], "", 0, 0),
+        ("Yes", ["yes"], "", 100, 100),
         ("b\na", ["a★b"], "MultiRC", 100, 100),
         ("a", ["a★b"], "MultiRC", 0, 200 / 3),
         ("b", ["a★b"], "ReCoRD", 100, 100),
@@ -90,9 +90,9 @@ def test_response_split_and_groups(tiny):
         ("<", ">", False, True),
         ("−5", "-5", True, False),
         ("It is  3.14.", "it is 3.14", True, True),
-        ("$1,000", "1000", True, True),
-        ("Covid-19!", "covid19", True, True),
-        ("- 5", "5", True, True),
+        ("$1,000", "$1000", True, True),
+        ("Co-op!", "coop", True, True),
+        ("(1, 2]", "[1, 2)", False, True),
     ],
 )
 def test_exact_match_keeps_what_a_number_needs(prediction, reference, matches, in_papers):

@@ -6,37 +6,46 @@ The releases' own code wrote tests/stored/, through make_stored.py. If a value d
 import importlib
 import importlib.util
 import json
+import re
 import shutil
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, load, metrics, read_lines, results, run
+from helpers import ROOT, load, metrics, random_rows, read_lines, results, run, write_rows
 from processes import finish, snapshot
 
 import common
 import sft
 
-STORED = ROOT / "tests/stored"
-RUNS, FINISHED, EXPECTED = (
-    json.loads((STORED / f"{name}.json").read_text()) for name in ("runs", "finished", "expected")
-)
 # These go on otherwise than they would have. Conversations are tokenised whole, a target gets its start token, LoRA
 # reaches routed experts too, a teacher's stop tokens count as one, and dev rows that were trained on are left out.
 CHANGED = {"sft-chat", "kd-seqkd", "seq2seq_ft", "1-experts-lora", "2-sft-row-format", "2-kd", "2-sft-overlap"}
 
 
+def listed(version, name):
+    with tarfile.open(ROOT / f"tests/stored/format-{version}.tar.xz") as archive:
+        return json.load(archive.extractfile(name))
+
+
+RUNS = listed(1, "runs-1.json") | listed(2, "runs-2.json") | listed(3, "runs-3.json")
+FINISHED, EXPECTED = listed(2, "finished.json"), listed(1, "expected.json")
+STORED = Path("stored")
+
+
 @pytest.fixture(autouse=True)
-def inputs(tmp_path, monkeypatch):
+def inputs(stored, tmp_path, monkeypatch):
     """The stored commands name their models and rows relative to the working directory."""
     monkeypatch.chdir(tmp_path)
+    STORED.symlink_to(stored)
     for name in ("models", "student", "teacher"):
-        Path(name).symlink_to(STORED / name)
-    for name in ("data", "store"):
-        shutil.copytree(STORED / name, name)
-    shutil.copy(STORED / "rows.jsonl", ".")
+        Path(name).symlink_to(stored / name)
+    for name in ("data", "store", "new"):
+        shutil.copytree(stored / name, name)
+    shutil.copy(stored / "rows.jsonl", ".")
 
 
 def restore(folder):
@@ -49,7 +58,7 @@ def script_of(case):
 
 
 def released_script(case, monkeypatch):
-    """The copy that a run of format 2 keeps of its script, over today's common.py, as a user's fork of it is."""
+    """The copy that a run keeps of its script, over today's common.py, as a user's fork of it is."""
     (path,) = (STORED / case["out"]).glob("code/*/*.py")
     spec = importlib.util.spec_from_file_location("released", path)
     monkeypatch.setitem(sys.modules, "released", importlib.util.module_from_spec(spec))
@@ -72,7 +81,7 @@ def assert_resumed(name):
     before = read_lines(STORED / case["out"] / "metrics.jsonl")
     assert read_lines(Path(case["out"], "metrics.jsonl"))[: len(before)] == before  # with their timings
     assert list(Path("runs").glob("*/")) == [Path(case["out"])] and results(case["out"])
-    assert json.loads(Path(case["out"], "config.json").read_text())["format_version"] == 3
+    assert json.loads(Path(case["out"], "config.json").read_text())["format_version"] == 4
     found = {key: logged(case["out"]).get(key) for key in case["losses"]}
     assert None not in found.values() and not list(Path(case["out"]).glob("*.damaged-*"))
     assert {f"train {step} loss" for step in metrics(case["out"], "step")} <= found.keys()
@@ -91,20 +100,21 @@ def test_its_old_command_resumes_a_stopped_run(name, capsys):
         at = words.index("--row-format")
         words[at : at + 2] = ["--out", case["out"]]
     command(script_of(case), words)
-    assert "reads its rows by today's rules" in capsys.readouterr().out
+    assert "It keeps its flags and its rows" in capsys.readouterr().out
     assert_resumed(name)
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name.startswith("2-") and not name.startswith("2-sft-")])
+@pytest.mark.parametrize("name", [name for name in RUNS if re.fullmatch(r"[23]-\w+", name)])
 def test_a_fork_of_a_released_script_resumes_its_run_and_starts_a_new_one(name, monkeypatch):
     case = RUNS[name]
     restore(case["out"])
     script = released_script(case, monkeypatch)
     command(script, case["words"])
     assert_resumed(name)
-    unread = ["--columns", "mine=input"] if "data/sources.jsonl" in case["words"] else []
-    command(script, [*case["words"], "--steps", "1", "--out", "new", *unread])
-    assert len(metrics("new")) == 1 and results("new")["dev"]
+    command(script, [*case["words"], "--steps", "1", "--out", "again", "--raw", "--answer-list", "references"])
+    assert len(metrics("again")) == 1 and results("again")["dev"]
+    if "--dev" in case["words"] and name.startswith("3-"):  # Otherwise the held-out rows may be others.
+        assert metrics("again", "loss") == pytest.approx([case["losses"]["train 1 loss"]], rel=1e-4)
 
 
 def test_an_upgraded_run_resumes_again_and_refuses_other_flags_and_rows():
@@ -114,7 +124,7 @@ def test_an_upgraded_run_resumes_again_and_refuses_other_flags_and_rows():
         command(sft, [*case["words"], "--lr", "0.001", "--out", str(out)])
     rows = Path("data/many.jsonl").read_text()
     Path("data/many.jsonl").write_text(rows.replace("a", "b", 1))
-    with pytest.raises(common.Mistake, match="have changed since it began"):
+    with pytest.raises(common.Mistake, match="has changed since the run began"):
         command(sft, case["words"])
     assert snapshot(out).keys() == {out / path.relative_to(STORED / out) for path in snapshot(STORED / out)}
     Path("data/many.jsonl").write_text(rows)
@@ -141,12 +151,29 @@ def test_it_is_not_evaluated_on_rows_that_it_has_trained_on():
 
 def test_held_out_rows_that_cannot_be_found_again_are_not_guessed(capsys):
     case = RUNS["2-sft"]
+    out = restore(case["out"])
+    with pytest.MonkeyPatch.context() as patch:  # as for rows that today's rules read otherwise
+        patch.setattr("_common.migrate._digest", lambda *_: "")
+        patch.setattr("_common.migrate._is_read_as_before", lambda _: False)
+        command(sft, case["words"])
+    assert metrics(out, "step", "dev") == [2] and len(metrics(out)) == 4
+    assert f"The model is in {out}/final" in capsys.readouterr().out and (out / "best").exists()
+
+
+@pytest.mark.parametrize("name", ["1-held-out", "2-sft", "3-sft"])
+def test_a_run_is_refused_on_other_rows_and_then_resumes_on_its_own(name):
+    case = RUNS[name]
     config = restore(case["out"]) / "config.json"
     stored = json.loads(config.read_text())
-    config.write_text(json.dumps(stored | {"data": stored["data"] | {"--train": "0" * 64}}))
+    stored.pop("sources", None)  # A run on a data set has no hash of its files.
+    config.write_text(json.dumps(stored))
+    own = Path("data/many.jsonl").read_text()
+    write_rows(Path("data/many.jsonl"), random_rows(21, seed=9))
+    with pytest.raises(common.Mistake, match="--train has changed since the run began"):
+        command(sft, case["words"])
+    Path("data/many.jsonl").write_text(own)
     command(sft, case["words"])
-    assert metrics(case["out"], "step", "dev") == [2] and len(metrics(case["out"])) == 4
-    assert f"The model is in {case['out']}/final" in capsys.readouterr().out and Path(case["out"], "best").exists()
+    assert_resumed(name)
 
 
 @pytest.mark.slow
@@ -186,5 +213,7 @@ def test_a_finished_run_is_left_as_it_is():
 def test_a_new_student_learns_from_an_old_store():
     case = RUNS["2-stored_kd"]
     words = [word for word in case["words"] if word not in ("--teacher", "teacher")]
-    command(script_of(case), [*words, "--out", "new"])
-    assert metrics("new", "loss") == pytest.approx([case["losses"][f"train {n} loss"] for n in (1, 2, 3, 4)], rel=1e-4)
+    command(script_of(case), [*words, "--out", "again"])
+    assert metrics("again", "loss") == pytest.approx(
+        [case["losses"][f"train {n} loss"] for n in (1, 2, 3, 4)], rel=1e-4
+    )

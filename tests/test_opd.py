@@ -1,7 +1,9 @@
 """opd.py against kd.py, a dense float64 reference, and a stand-in for vLLM."""
 
 import json
+import os
 import shutil
+import signal
 from collections import Counter
 
 import pytest
@@ -26,8 +28,9 @@ from helpers import (
     with_one_stop,
     write_rows,
 )
-from processes import assert_identical, finish, snapshot, spawn
+from processes import TIMES, assert_identical, finish, snapshot, spawn
 from served import StandIn
+from teachers import interrupt
 from torch.testing import assert_close
 
 import common
@@ -339,11 +342,12 @@ def with_last(entry):
         (with_last(lambda token: [{"99": {"logprob": -1.0}}]), 1, "KeyError"),
         (with_last(lambda token: [{token: {"logprob": 7.5}}]), 1, "--logprobs-mode"),
         (with_last(lambda token: [{token: {"logprob": float("nan")}}]), 1, "not log-probabilities"),
+        (with_last(lambda token: [{token: {"logprob": -9999.0}}]), 1, "not log-probabilities"),
     ],
 )
 def test_a_wrong_short_slow_or_failing_reply_is_never_used(tiny, serve, capsys, fault, tries, message):
     stand_in = serve(tiny(), faults=[fault] * 9)
-    server = opd.Server(stand_in.address, 30)
+    server = opd.Server(stand_in.address, 30, "VLLM_API_KEY")
     server.timeout = 0.05 if fault == "hang" else 30
     with pytest.raises(opd.ServerError, match=message):
         server.log_probs([([3, 4], [5, 6]), ([7], [8, END])])
@@ -357,7 +361,7 @@ def test_a_run_that_loses_its_server_saves_and_resumes_at_another_address(given,
 
     given |= {"dev": given["train"], "eval_every": 2, "steps": 2, "micro_batch_size": 1}
     whole = start("whole", serve(given["teacher"]))
-    failing = serve(given["teacher"], faults=[None] * 6 + ["drop"] * 4)  # after step 2's first backward pass
+    failing = serve(given["teacher"], faults=[None] * 3 + ["drop"] * 4)  # in step 2
     with pytest.raises(SystemExit, match="1"):
         start("cut", failing)
     assert "the same command resumes the run at step 2" in capsys.readouterr().err
@@ -371,7 +375,7 @@ def test_a_run_that_loses_its_server_saves_and_resumes_at_another_address(given,
 
 
 def test_the_key_is_sent_but_never_shown_and_no_proxy_gets_the_rows(given, serve, tmp_path, monkeypatch, capsys):
-    server, proxy = serve(given["teacher"], key="hush", faults=[None, None, 400]), serve(given["teacher"])
+    server, proxy = serve(given["teacher"], key="hush", faults=[None, None, None, 400]), serve(given["teacher"])
     monkeypatch.setenv("http_proxy", proxy.address)
     monkeypatch.setenv("no_proxy", "")
     given |= {"teacher": server.address}
@@ -380,7 +384,7 @@ def test_the_key_is_sent_but_never_shown_and_no_proxy_gets_the_rows(given, serve
     for key, address in (("hu\nsh", server.address), ("", server.address.replace("//", "//me:hush@"))):
         monkeypatch.setenv("VLLM_API_KEY", key)
         with pytest.raises(common.Mistake, match="^a server's key goes in VLLM_API_KEY, [^:]*$"):
-            opd.Server(address, 30)
+            opd.Server(address, 30, "VLLM_API_KEY")
     monkeypatch.setenv("VLLM_API_KEY", "hush\n")
     with pytest.raises(SystemExit):
         run(opd, tmp_path / "run", **given)
@@ -388,6 +392,69 @@ def test_the_key_is_sent_but_never_shown_and_no_proxy_gets_the_rows(given, serve
     assert "Bearer [key]" in printed and "hush" not in printed and not proxy.requests
     stored = b"".join(snapshot(tmp_path / "run").values())
     assert metrics(tmp_path / "run", "step") == [1] and b"hush" not in stored and server.address.encode() not in stored
+
+
+def test_a_key_goes_only_to_its_own_server_and_never_in_clear_text(given, tiny, serve, tmp_path, monkeypatch):
+    x, y = serve(tiny("llama", 1), key="one"), serve(tiny("gpt2", 2))
+    monkeypatch.setenv("VLLM_API_KEY", "shared")
+    monkeypatch.setenv("VLLM_API_KEY_X", "one")
+    run(opd, tmp_path / "run", **given | two(x.address, y.address) | {"steps": 1})
+    assert (x.keys, y.keys) == ({"Bearer one"}, {None})
+    monkeypatch.setattr(opd, "HTTPConnection", None)  # so that nothing could be sent
+    for address in ("http://teacher.invalid:8000", "http://localhost.invalid", "http://127.0.0.1.invalid"):
+        with pytest.raises(common.Mistake, match="in clear text"):
+            opd.Server(address, 30, "VLLM_API_KEY")
+
+
+def test_a_stop_token_that_the_student_lacks_counts_as_in_memory(given, tiny, serve, tmp_path, monkeypatch):
+    teacher = tiny("llama", 1, tokenizer={"vocabulary": [*VOCABULARY, "<end>"], "eos": "<end>"}, eos_token_id=16)
+    monkeypatch.setattr(opd, "sample", lambda _, examples, *__: [[END] for _ in examples])
+    given |= {"steps": 1, "batch_size": 1, "no_shuffle": True}
+    out = run(opd, tmp_path / "run", **given | {"teacher": serve(teacher).address})
+    ended = [common.Example([VOCABULARY.index(word) for word in ROWS[0]["prompt"].split()], [END])]
+    p, q = (dense_logits(reference(folder), ended)[0].softmax(-1) for folder in (teacher, tiny()))
+    assert metrics(out, "kl") == pytest.approx([(q[END] / (p[END] + p[16])).log().item()], rel=1e-4)
+
+
+def test_other_weights_under_the_same_name_are_refused_and_a_finished_run_needs_no_server(
+    given, tiny, serve, tmp_path, capsys
+):
+    first, other = serve(given["teacher"]), serve(tiny("llama", 2), root=given["teacher"])
+    given |= {"teacher": first.address, "save_every": 1}
+    interrupt(opd, tmp_path / "run", 2, **given)
+    with pytest.raises(common.Mistake, match="serves other weights"):
+        run(opd, tmp_path / "run", **given | {"teacher": other.address})
+    assert metrics(run(opd, tmp_path / "run", **given), "step") == [1, 2, 3]
+    first.close()
+    run(opd, tmp_path / "run", **given)
+    assert "is finished" in capsys.readouterr().out
+
+
+def test_a_step_is_one_round_of_requests_in_slices(given, serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(opd, "ROWS_IN_A_REQUEST", 4)
+    server = serve(given["teacher"])
+    run(
+        opd, tmp_path / "run", **given | {"teacher": server.address, "steps": 1, "batch_size": 6, "micro_batch_size": 1}
+    )
+    assert list(map(len, server.asked()[2:])) == [4, 2]
+    assert {body["prompt_logprobs"] for _, body in server.requests if "max_tokens" in body} == {1}
+
+
+def test_a_signal_does_not_wait_for_a_server(given, serve, tmp_path):
+    def hang_after_a_signal(_):
+        os.kill(os.getpid(), signal.SIGTERM)
+        waited.append(server.closed.wait(60))
+
+    waited = []
+    server = serve(given["teacher"], faults=[None] * 3 + [hang_after_a_signal])
+    with pytest.raises(SystemExit, match="143"):
+        run(opd, tmp_path / "run", **given | {"teacher": server.address})
+    assert (tmp_path / "run/checkpoints/step-1").exists() and not waited
+
+
+def test_a_teachers_column_may_be_spelt_as_in_the_file(given, tiny, tmp_path):
+    given |= two(tiny("llama", 1), tiny("gpt2", 2)) | {"teacher_column": "Domain", "steps": 1, "batch_size": 6}
+    assert {"kl/teacher/x", "kl/teacher/y"} <= metrics(run(opd, tmp_path / "run", **given))[0].keys()
 
 
 def test_a_student_that_cannot_learn_to_stop_from_a_server_is_refused(given, tiny, serve, tmp_path):
@@ -413,14 +480,14 @@ def test_ranks_change_nothing_and_all_save_when_the_server_fails(given, tiny, se
     one = run(opd, tmp_path / "one", **given)
     assert "kl/teacher/x" not in metrics(one)[1] and "kl/teacher/y" not in metrics(one)[2]
 
-    server.faults = [None] * 6 + [404]  # in step 2, after a backward pass
+    server.faults = [None] * 3 + [404]  # in step 2
     given |= {"parallel": parallel, "micro_batch_size": 2}
     ended = spawn(opd.__name__, tmp_path / "more", 2, (no_wait_for_rank_zero,), **given)
     assert ended.statuses == [1, 1] and "resumes the run at step 2" in ended.err, ended.err
     finish(opd.__name__, tmp_path / "more", 3, **given)
     for split in ("train", "dev"):
         for found, expected in zip(metrics(tmp_path / "more", split=split), metrics(one, split=split), strict=True):
-            names = expected.keys() - {"seconds", "peak_gib", "split"}
+            names = expected.keys() - {*TIMES, "split"}
             assert [found[name] for name in names] == pytest.approx([expected[name] for name in names], 2e-3, 1e-5)
 
 

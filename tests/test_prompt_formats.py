@@ -77,7 +77,7 @@ def test_a_saved_format_serves_a_conversation(tmp_path, row):
 
 def test_a_model_keeps_its_own_template_unless_it_learnt_another(tmp_path):
     assert train_on(tmp_path, ALPACA, "plain")[1].chat_template == TEMPLATES["plain"]
-    assert "### Instruction" in train_on(tmp_path, ALPACA, "plain", template="alpaca")[1].chat_template
+    assert "### Instruction" in train_on(tmp_path, ALPACA, "plain", template="alpaca", raw=True)[1].chat_template
 
 
 @pytest.mark.parametrize("row", [{"prompt": "p", "completion": "c"}, {"text": "abc"}])

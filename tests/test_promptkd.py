@@ -88,6 +88,7 @@ def test_whole_steps_against_a_dense_float64_reference(tiny, rows, tmp_path, sam
     folders = {"teacher": tiny(teacher, 1), "student": tiny(student)} | tokenizer_flag(tiny(student))
     method = {"prompt_length": 3, "prompt_init": "c d", "guide_kl": guide, "base_kl": base, "base_coef": 2}
     training = {"lr": 1e-3, "prompt_lr": 3e-2, "steps": 4, "micro_batch_size": 3, "dropout": 0, "clip": 0.5}
+    training |= {"schedule": "constant"}
     out = run(promptkd, tmp_path / "run", train=rows, eval_every=0, save_every=0, **folders, **method, **training)
 
     p, q = reference(folders["teacher"]).requires_grad_(False), reference(folders["student"])
@@ -167,7 +168,10 @@ def test_scores_predictions_and_best(tiny, rows, tmp_path):
     out = run(promptkd, tmp_path / "run", steps=4, eval_every=1, best_metric="loss", eval_seeds=[10, 20], **given)
 
     losses = metrics(out, "loss", "dev")
-    assert results(out)["dev"]["loss"] == min(losses) and "rougeL" not in results(out)["dev"]
+    assert (
+        results(out)["dev"]["loss"] == min(losses + metrics(out, "loss", "dev/untrained"))
+        and "rougeL" not in results(out)["dev"]
+    )
     examples, scores = examples_of(held), results(out)["held"]
     q, p = dense_logits(reference(out / "best"), examples), dense_logits(reference(tiny(seed=1)), examples)
     assert scores["loss"] == pytest.approx(torch.nn.functional.cross_entropy(q, labels_of(examples)).item(), rel=1e-4)
@@ -180,7 +184,7 @@ def test_scores_predictions_and_best(tiny, rows, tmp_path):
 
 
 def test_exposure_bias_against_its_definition(tiny, rows, tmp_path, sampled):
-    given = {"teacher": tiny(seed=1), "student": tiny(), "test": rows, "micro_batch_size": 3}
+    given = {"teacher": tiny(seed=1), "student": tiny(), "test": rows, "micro_batch_size": 3, "no_baselines": True}
     scores = results(run(promptkd, tmp_path / "run", steps=0, exposure_bias=True, **given))["rows"]
     p, q = reference(tiny(seed=1)), reference(tiny())
 
@@ -228,12 +232,12 @@ def test_the_prompted_teacher_is_evaluated_under_the_best_steps_prompt(tiny, row
     for example, line in zip(examples, read_lines(out / "predictions/baselines/prompted.jsonl"), strict=True):
         embeddings = torch.cat([prompt, teacher.get_input_embeddings()(torch.tensor(example.prompt))])
         (answer,) = teacher.generate(inputs_embeds=embeddings[None], max_new_tokens=8, do_sample=False).tolist()
-        assert line["prediction"] == tokenizer.decode([token for token in answer if token != 0]).strip()
+        assert line["prediction"] == tokenizer.decode(answer, skip_special_tokens=True).strip()
 
     said = capsys.readouterr().out
-    assert re.search(r"untrained +trained +teacher +prompted", said)
+    assert re.search(r"teacher +untrained +trained", said)
     assert said.count("before: ") == 3
-    before, after = (read_lines(out / f"predictions/{name}.jsonl")[0] for name in ("baselines/untrained", "dev"))
+    before, after = (read_lines(out / f"predictions/{name}.jsonl")[0] for name in ("baselines/untrained-test", "held"))
     assert f"before: {before['prediction']!r}\n  after:  {after['prediction']!r}" in said
 
 

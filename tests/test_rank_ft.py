@@ -3,12 +3,16 @@ import json
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
     GOLDEN,
     SMALL,
+    VOCABULARY,
     assert_golden,
+    dense_logits,
+    examples_of,
     metrics,
     ranking_rows,
     read_lines,
@@ -66,12 +70,12 @@ def test_a_long_input_loses_the_end_of_its_document(tiny):
 
 def test_pairs_stay_within_a_query_and_follow_the_grades():
     judged = [("a", 2), ("b", 1), ("a", 1), ("a", 0), ("b", 0), ("a", 0), ("c", 1), ("c", 1)]
-    pairs = rank_ft.Pairs(
-        [
-            common.Example([1], [1], row={"query": q, "document": str(i), "label": y}, place=i)
-            for i, (q, y) in enumerate(judged)
-        ]
-    )
+
+    class Candidates(list):
+        order = np.arange(len(judged))
+
+    rows = [{"query": q, "document": str(i), "label": y} for i, (q, y) in enumerate(judged)]
+    pairs = rank_ft.Pairs(Candidates(common.Example([1], [1], row=row, place=i) for i, row in enumerate(rows)))
     drawn = {(x.place, y.place) for step in range(1, 40) for x, y in pairs.step_share(step, rank_ft.Args(model=""))}
     assert drawn == {(0, 2), (0, 3), (0, 5), (2, 3), (2, 5), (1, 4)}
 
@@ -127,7 +131,7 @@ def test_it_learns_and_then_reranks_candidates_without_labels(tiny, tmp_path):
     ("row", "flags", "message"),
     [
         ({"query": "a", "document": "b", "label": 1}, {}, "no pair to learn from"),
-        ({"query": "a", "document": "b", "label": "good"}, {}, "line 1: the label 'good' is not a number"),
+        ({"query": "a", "document": "b", "label": "good"}, {}, "line 1: the label or score 'good' is not a number"),
         ({"q": "a", "d": "b"}, {}, "--columns"),
         ({"query": "a", "pos": "b", "neg": "c"}, {"relevant_token": "a b"}, "--relevant-token"),
         ({"query": "a", "pos": "b", "neg": "c"}, {"template": "{query}"}, "--template"),
@@ -165,13 +169,16 @@ def test_a_table_with_both_layouts_reads_as_its_rows_do_without_their_empty_cell
 def test_a_row_without_documents_is_counted(tiny, tmp_path, capsys):
     path = write_rows(tmp_path / "a.jsonl", [*ranking_rows(1), {"query": "b", "pos": [], "neg": []}])
     run(rank_ft, tmp_path / "run", model=tiny("t5"), test=path, steps=0, **FLAGS)
-    assert "3 kept, 1 dropped for having no document" in capsys.readouterr().out
+    assert "1 kept, 1 dropped for having no document" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"query": "a", "document_id": "x", "document": d, "label": 0} for d in "bc"], "row 2 repeats a document"),
+        (
+            [{"query": "a", "document_id": "x", "document": d, "label": n} for n, d in enumerate("bc")],
+            "row 2 repeats a document",
+        ),
         ([{"query": "a", "document": "b", "label": label} for label in (1, 0)], "row 2 repeats a document"),
         ([{"query": "a", "pos": ["b"], "neg": ["c", "b"]}], "line 1: a document stands in both"),
     ],
@@ -190,3 +197,48 @@ def test_a_list_in_a_tables_cell_is_a_list(tiny, tmp_path, spell):
     tests = [tmp_path / "table.csv", write_rows(tmp_path / "lines.jsonl", [row])]
     scores = results(run(rank_ft, tmp_path / "run", model=tiny("t5"), test=tests, **FLAGS))
     assert scores["table"] == scores["lines"] and scores["table"]["count"] == 4
+
+
+# --- A teacher's scores, and decoders ---
+
+SCORED = [{"query": "a", "document": "b c", "score": 2.5}, {"query": "a", "document": "d", "score": -1}]
+ONE_STEP = FLAGS | {"steps": 1, "dropout": 0, "eval_every": 0}
+
+
+@pytest.mark.parametrize("family", ["t5", "llama"])
+@pytest.mark.parametrize(
+    "rows", [SCORED, [{"query": "a", "pos": ["b c"], "neg": ["d"], "pos_scores": [2.5], "neg_scores": [-1]}]]
+)
+def test_the_margin_of_a_teachers_scores_against_the_models_own_forward_pass(tiny, tmp_path, family, rows):
+    def score(document):
+        example = examples_of([{"prompt": f"a m {document} l", "completion": ""}], seq2seq=family == "t5")
+        logits = dense_logits(reference(tiny(family)), example)[0]
+        return (logits[VOCABULARY.index("k")] - logits[VOCABULARY.index("j")] * (family == "llama")).item()
+
+    flags = ONE_STEP | {"irrelevant_token": "j" if family == "llama" else None}
+    out = run(rank_ft, tmp_path / "run", model=tiny(family), train=write_rows(tmp_path / "a.jsonl", rows), **flags)
+    assert metrics(out, "loss") == pytest.approx([(score("b c") - score("d") - 3.5) ** 2], rel=1e-4)
+
+
+def test_its_own_predictions_teach_but_a_score_beside_a_label_is_the_users_to_explain(tiny, tmp_path):
+    test = write_rows(tmp_path / "a.jsonl", [row | {"label": n} for n, row in enumerate(SCORED)])
+    with pytest.raises(common.Mistake, match="--train-on labels, or --train-on scores"):
+        run(rank_ft, tmp_path / "refused", model=tiny("t5"), train=test, **ONE_STEP)
+    scored = run(rank_ft, tmp_path / "teacher", model=tiny("t5"), test=test, **FLAGS) / "predictions/a.jsonl"
+    out = run(rank_ft, tmp_path / "student", model=tiny("t5"), train=scored, **ONE_STEP)
+    assert metrics(out, "loss") == pytest.approx([0], abs=1e-8)  # It is its own teacher.
+
+
+def test_a_repeated_document_counts_once_unless_its_labels_conflict(tiny, tmp_path, capsys):
+    rows = [{"query": "a", "document": text, "label": label} for text, label in (("b", 1), ("c", 0), ("b", 1))]
+    run(rank_ft, tmp_path / "run", model=tiny("t5"), train=write_rows(tmp_path / "a.jsonl", rows), **ONE_STEP)
+    assert "1 pairs an epoch" in capsys.readouterr().out
+    rows[2]["label"] = 0
+    with pytest.raises(common.Mistake, match="row 3 repeats a document"):
+        run(rank_ft, tmp_path / "other", model=tiny("t5"), train=write_rows(tmp_path / "b.jsonl", rows), **ONE_STEP)
+
+
+def test_there_is_no_mrr_or_map_without_an_irrelevant_document(tiny, tmp_path):
+    rows = [{"query": "a", "document": text, "label": label} for text, label in (("b", 0.9), ("c", 0.01))]
+    out = run(rank_ft, tmp_path / "run", model=tiny("t5"), test=write_rows(tmp_path / "a.jsonl", rows), **FLAGS)
+    assert "pair_accuracy" in results(out)["a"] and not {"mrr", "map"} & results(out)["a"].keys()

@@ -115,7 +115,7 @@ def test_seeds_share_a_row_and_the_best_is_marked(made, shown):
     runs = [made("kd", [[10, 20], [20, 30]]), made("sft", [[1, 3]], lr=0.2)]
     runs.append(made("kd-seed1", [[30, 40], [40, 50]], seed=1, micro_batch_size=2))
     printed = shown(*runs, runs[0], "--metric", "rougeL", "loss")
-    assert printed.err == "" and printed.out.splitlines() == [
+    assert printed.err == "the runs differ in --lr: 0.1 in kd; 0.2 in sft\n" and printed.out.splitlines() == [
         "| Method | my set rougeL (2 rows) | my set loss (2 rows) | Seeds (training × sampling) |",
         "|---|---:|---:|---:|",
         f"| kd | **30.00 ± {statistics.stdev([15, 25, 35, 45]):.2f}** | 3.00 ± {2**0.5:.2f} | 2 × 2 |",
@@ -170,13 +170,6 @@ def test_a_score_that_is_not_finite_is_left_out(made, shown, stored):
     printed = shown(*runs, "--metric", "loss")
     assert "lost: my set loss is not finite" in printed.err
     assert "| lost |  | 1 |\n| kd | **0.20** (1 of 2 seeds) | 2 |" in printed.out
-
-
-@pytest.mark.parametrize(("limit", "size"), [(20.0, "20"), (0.5, "0.5")])
-def test_held_out_slices_of_different_sizes_are_not_taken_for_one_set(made, shown, limit, size):
-    warning = shown(made("a", [[1, 2]]), made("b", [[1, 2]], eval_limit=limit)).err
-    assert "differ in the data of dev" in warning
-    assert f"{size} held out of" in warning
 
 
 @pytest.mark.parametrize("gain", [0.0, 0.25, 2.0])
@@ -338,9 +331,8 @@ def test_ranking_runs_are_compared_by_query_if_the_candidates_are_the_same(made,
     assert re.fullmatch(r"\| b \| 75.00 \| \+25.00 \[.*\], p = 0.031 \| 1 \|", second)  # 2 of the 64 choices of signs
 
 
-def test_a_stored_unfinished_run_of_format_1_is_drawn_but_not_scored(made, shown, tmp_path):
-    (stored,) = ROOT.glob("tests/*/promptkd")
-    printed = shown(stored, made("kd", [[1, 2]]), "--format", "csv", "--plot", tmp_path / "curves.png")
+def test_a_stored_unfinished_run_of_format_1_is_drawn_but_not_scored(made, shown, stored, tmp_path):
+    printed = shown(stored / "promptkd", made("kd", [[1, 2]]), "--format", "csv", "--plot", tmp_path / "curves.png")
     assert list(table(printed)) == ["kd"] and "promptkd is unfinished" in printed.err
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
@@ -504,8 +496,8 @@ def test_seeds_of_different_formats_are_not_averaged(current, made, shown):
 
 def test_a_later_format_is_refused(current, shown, capsys):
     with pytest.raises(SystemExit, match="2"):
-        shown(current("kd", 1, config={"format_version": 4}))
-    assert "format version 4, and this reads up to 3" in capsys.readouterr().err
+        shown(current("kd", 1, config={"format_version": 5}))
+    assert "format version 5, and this reads up to 4" in capsys.readouterr().err
 
 
 def test_the_table_says_that_a_run_trained_on_its_test_rows(current, shown):

@@ -12,6 +12,7 @@ from helpers import (
     disturbed,
     examples_of,
     load,
+    metrics,
     our_logits,
     random_rows,
     read_lines,
@@ -20,6 +21,7 @@ from helpers import (
     tokenizer_flag,
     weights,
     word_tokenizer,
+    write_rows,
 )
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
@@ -28,7 +30,7 @@ import common
 import seq2seq_ft
 import sft
 from _common.disk import read_json, write_json
-from _common.model.save import fingerprint
+from _common.hub import fingerprint
 
 EXAMPLES = examples_of(random_rows(4))
 
@@ -178,7 +180,10 @@ def test_generate_writes_what_was_evaluated(tiny, rows, tmp_path, script, family
     assert any(row["prediction"] for row in predictions)
     for row in predictions:
         ids = tokenizer(row["prompt"], return_tensors="pt").input_ids
-        answer = plain.generate(ids, attention_mask=torch.ones_like(ids))[0, 1 if family == "bart" else ids.shape[1] :]
+        written = plain.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=flags.get("max_new_tokens", 8)
+        )
+        answer = written[0, 1 if family == "bart" else ids.shape[1] :]
         assert tokenizer.decode(answer, skip_special_tokens=True) == row["prediction"]
 
 
@@ -280,19 +285,15 @@ def test_a_lora_is_merged_into_the_revision_that_it_names_also_from_the_hub(tiny
     edit(adapter / "adapter_config.json", revision="v1")
     for name in (adapter, "some/lora"):
         assert_close(our_logits(loaded(name), EXAMPLES), our_logits(model, EXAMPLES), atol=1e-4, rtol=0)
-    assert hashed("some/lora") == hashed(str(adapter))
+    assert fingerprint("some/lora") == fingerprint(str(adapter))
 
 
 def test_a_hub_name_has_the_fingerprint_of_its_files(tiny, push):
     push("some/model", FIRST, tiny())
-    assert hashed("some/model") == hashed(tiny())
+    assert fingerprint("some/model") == fingerprint(tiny())
 
 
 # --- Fingerprints ---
-
-
-def hashed(name):
-    return fingerprint(name, commits={})
 
 
 def save_whole(model, folder):
@@ -316,7 +317,7 @@ def test_a_fingerprint_changes_with_one_matrix_and_not_with_the_folder(tiny, tmp
     (tmp_path / "moved/README.md").write_text("Notes.")
     model.model.layers[1].self_attn.v_proj.weight.data += 1e-3
     save(model, tmp_path / "changed")
-    first, moved, changed = (hashed(str(tmp_path / name)) for name in ("a", "moved", "changed"))
+    first, moved, changed = (fingerprint(str(tmp_path / name)) for name in ("a", "moved", "changed"))
     assert first == moved != changed
 
 
@@ -326,20 +327,96 @@ def test_a_fingerprint_covers_a_tuning_and_its_base(tiny, tmp_path, mode, part):
     for name, seed, size in (("a", 0, 2), ("same", 0, 2), ("base", 1, 2), ("tuning", 0, 3)):
         base = shutil.copytree(tiny("llama", seed), tmp_path / f"{name}-base")
         disturbed(base, tune=mode, tune_size=size).save(tmp_path / name)
-        found.append(hashed(str(tmp_path / name / part)))
+        found.append(fingerprint(str(tmp_path / name / part)))
     assert found[0] == found[1] and len(set(found)) == 3
 
 
 def test_a_folder_without_weights_is_named(tmp_path):
     transformers.GPT2Config().save_pretrained(tmp_path)
     with pytest.raises(common.Mistake, match="can't read the weights of .* can't find model.safetensors"):
-        hashed(str(tmp_path))
+        fingerprint(str(tmp_path))
 
 
 def test_a_fingerprint_changes_with_the_config_but_not_with_the_version_that_wrote_it(tiny, tmp_path):
     path = shutil.copytree(tiny("llama"), tmp_path / "copy") / "config.json"
     config = json.loads(path.read_text())
     path.write_text(json.dumps(config | {"transformers_version": "9"}))
-    assert hashed(str(path.parent)) == hashed(tiny("llama"))
+    assert fingerprint(str(path.parent)) == fingerprint(tiny("llama"))
     path.write_text(json.dumps(config | {"hidden_act": "relu"}))
-    assert hashed(str(path.parent)) != hashed(tiny("llama"))
+    assert fingerprint(str(path.parent)) != fingerprint(tiny("llama"))
+
+
+# --- Sound models load, and what is saved is what was trained ---
+
+
+def with_added_tokens(folder, source, *tokens):
+    words = transformers.AutoTokenizer.from_pretrained(shutil.copytree(source, folder))
+    words.add_tokens(list(tokens))
+    words.save_pretrained(folder)
+    return folder
+
+
+def test_a_token_that_the_model_lacks_costs_only_a_row_that_has_it(tiny, rows, tmp_path):
+    model = with_added_tokens(tmp_path / "model", tiny("gemma3"), "<image>")
+    flags = {"train": rows, "steps": 1, "eval_every": 0}
+    plain = run(sft, tmp_path / "plain", model=tiny("gemma3"), **flags)
+    assert metrics(run(sft, tmp_path / "run", model=model, **flags), "loss") == metrics(plain, "loss")
+    with pytest.raises(common.Mistake, match="line 1: .* has no embedding for the token <image>"):
+        run(sft, tmp_path / "image", model=model, train=write_rows(tmp_path / "a.jsonl", [{"text": "a <image>"}]))
+
+
+def test_new_tokens_that_a_frozen_head_cannot_tell_apart_are_refused(tiny, tmp_path):
+    model = with_added_tokens(tmp_path / "model", tiny("llama"), "<keep>", "<bin>")
+    resized = reference(model, torch.float32)
+    resized.resize_token_embeddings(18)
+    resized.save_pretrained(model)
+    train = write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "output": "<keep>"}, {"prompt": "b", "output": "<bin>"}])
+    with pytest.raises(common.Mistake, match="can't tell the answers' token <keep> .* use --tune full"):
+        run(sft, tmp_path / "lora", model=model, train=train, tune="lora")
+    assert metrics(run(sft, tmp_path / "full", model=model, train=train, steps=1))
+
+
+def test_a_lora_on_an_adapter_saves_the_whole_model_and_no_adapter(tiny, tmp_path):
+    disturbed(tiny("llama"), tune="lora").save(tmp_path / "first")
+    second = disturbed(tmp_path / "first/adapter", tune="lora")
+    second.save(tmp_path / "second")
+    assert not (tmp_path / "second/adapter").exists()
+    expected = dense_logits(reference(tmp_path / "second"), EXAMPLES)
+    assert_close(our_logits(second, EXAMPLES).double(), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_callers_limit_wins_and_no_file_holds_a_local_path(tiny, rows, tmp_path):
+    final = run(sft, tmp_path / "run", model=tiny(), train=rows, steps=1) / "final"
+    written = reference(final).generate(torch.tensor([[3, 4]]), max_length=42, suppress_tokens=[0])
+    assert written.shape == (1, 42)
+    assert not [path for path in final.iterdir() if str(tmp_path.parent).encode() in path.read_bytes()]
+
+
+def test_the_sources_files_are_saved_as_they_were_at_the_start(tiny, tmp_path):
+    model = load(shutil.copytree(tiny("llama"), tmp_path / "source"))
+    edit(tmp_path / "source/config.json", rms_norm_eps=0.5)
+    (tmp_path / "source/tokenizer.json").write_text("overwritten")
+    model.save(tmp_path / "saved")
+    shutil.rmtree(tmp_path / "source")
+    model.save(tmp_path / "again")
+    for folder in ("saved", "again"):
+        assert_close(our_logits(load(tmp_path / folder), EXAMPLES), our_logits(model, EXAMPLES))
+
+
+def test_an_eos_token_in_the_config_alone_serves_and_an_encoder_is_refused(tiny, rows, tmp_path):
+    edit(shutil.copytree(tiny(), tmp_path / "model") / "tokenizer_config.json", eos_token=None)
+    flags = {"train": rows, "steps": 1, "eval_every": 0}
+    out = run(sft, tmp_path / "run", model=tmp_path / "model", **flags)
+    assert metrics(out, "loss") == metrics(run(sft, tmp_path / "plain", model=tiny(), **flags), "loss")
+    assert transformers.AutoTokenizer.from_pretrained(out / "final").eos_token == "</s>"
+    with pytest.raises(common.Mistake, match="encoders are not supported"):
+        load(tiny("bert"))
+
+
+def test_models_from_several_steps_are_kept(tiny, rows, tmp_path):
+    flags = {"model": tiny(), "train": rows, "schedule": "constant", "eval_every": 0}
+    out = run(sft, tmp_path / "run", steps=4, keep_models=2, **flags)
+    assert sorted(path.name for path in (out / "models").iterdir()) == ["step-2", "step-4"]
+    assert_close(weights(out, "models/step-2"), weights(run(sft, tmp_path / "short", steps=2, **flags)), rtol=0, atol=0)
+    with pytest.raises(common.Mistake, match="is a checkpoint.*--keep-models"):
+        run(sft, tmp_path / "again", model=out / "checkpoints/step-4", test=rows)

@@ -83,7 +83,10 @@ def no_weights(monkeypatch):
 
 def assert_equal_but_for_rounding(out, whole):
     for ours, theirs in zip(records(out), records(whole), strict=True):
-        assert ours.pop("split") == theirs.pop("split")
+        split = ours.pop("split")
+        assert split == theirs.pop("split")
+        if split.endswith(("/teacher", "/prompted")):  # Under FSDP it writes no answers.
+            theirs = {name: theirs[name] for name in ours}
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
     for ours, theirs in zip(*(read_lines(x / "predictions/held.jsonl") for x in (out, whole)), strict=True):
         assert ours.pop("score", 0) == pytest.approx(theirs.pop("score", 0), abs=0.02)
@@ -250,7 +253,8 @@ def test_a_last_step_that_ruins_the_model_is_not_done(job, tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         run(sft, tmp_path / "run", **job("sft", lr=1e30, steps=1))
     assert "is not finite at step 1" in capsys.readouterr().err
-    assert not {"best", "final", "results.json"} & {path.name for path in (tmp_path / "run").iterdir()}
+    assert not {"final", "results.json"} & {path.name for path in (tmp_path / "run").iterdir()}
+    assert json.loads((tmp_path / "run/best/scores.json").read_text())["step"] == 0
 
 
 def test_finite_weights_with_infinite_logits_are_not_saved(job, tiny, tmp_path, capsys):
@@ -318,7 +322,11 @@ def test_changed_rows_are_refused_but_they_may_move(job, tmp_path, capsys):
 def test_a_test_file_called_dev_does_not_replace_the_dev_scores(job, tmp_path):
     (tmp_path / "other").mkdir()
     out = run(sft, tmp_path / "run", **job("sft", test=write_rows(tmp_path / "other/dev.jsonl", random_rows(2))))
-    assert {name: scores["count"] for name, scores in results(out).items()} == {"dev": 5, "other_dev": 2}
+    assert {name: scores["count"] for name, scores in results(out).items()} == {
+        "dev": 5,
+        "other_dev": 2,
+        "scorecard": 2,
+    }
 
 
 @pytest.mark.slow
@@ -381,8 +389,8 @@ def test_every_script_reads_its_rows_before_its_weights(job, tmp_path, no_weight
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_wrong_model_is_named(job, tiny, tmp_path, script):
     role, module = "student" if "kd" in script else "model", importlib.import_module(script)
-    other_kind = tiny() if script.endswith("_ft") else tiny("t5")
-    refusal = "this script trains|only one of --teacher and --student is an encoder-decoder"
+    other_kind = {"seq2seq_ft": tiny(), "rank_ft": tiny("bert")}.get(script, tiny("t5"))
+    refusal = "encoders are not supported|this script trains|only one of --teacher and --student is an encoder-decoder"
     for model, message in ((other_kind, refusal), (tmp_path / "none", "can't load the model .*none")):
         with pytest.raises(common.Mistake, match=message):
             run(module, tmp_path / "run", **job(script) | {role: model, "prompt_kl_weight": None})
@@ -396,7 +404,7 @@ def test_help_explains_every_flag(script, capsys, monkeypatch):
         common.parse_flags(kind, ["--help"])
     shown = capsys.readouterr().out
     entries = {entry.split()[0]: " ".join(entry.split()) for entry in shown.split("\n  --")[1:]}
-    assert entries.keys() == {name.replace("_", "-") for name in kind.__dataclass_fields__}
+    assert entries.keys() == {name.replace("_", "-") for name in kind.__dataclass_fields__} - {"given"}
     assert all(entry.count("(default: ") + entry.count("(required)") == 1 for entry in entries.values())
     assert entries["betas"].endswith("(default: 0.9 0.999)") and entries["compile"].endswith("(default: off)")
     assert "None" not in shown and "FULL_LR" not in shown

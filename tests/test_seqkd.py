@@ -50,7 +50,9 @@ def test_reasoning_reaches_the_student_in_its_own_form(tmp_path, row, teacher, s
 
 def test_the_flags_shape_a_prompt_once(tmp_path):
     rows = [{"q": "a", "label": 1}]
-    assert distil(tmp_path, rows, "maybe</s>", template="Q: {q}", labels=("no", "yes")) == ["Q: a⟦maybe</s>⟧"]
+    assert distil(tmp_path, rows, "no<|end|>", template="Q: {q}", labels=("no", "yes"), system="S") == [
+        "<|system|>S<|end|><|user|>Q: a<|end|><|assistant|>⟦no<|end|>⟧"
+    ]
 
 
 ROWS = [{"prompt": str(i)} for i in range(5)]
@@ -61,17 +63,17 @@ def test_it_goes_on_after_the_last_whole_line_and_never_writes_twice(tmp_path):
 
     def say(prompt):
         asked.append(prompt.place)
-        if asked == [0, 1, 2]:
+        if asked == [0, 1, 2, 3, 4]:
             raise KeyboardInterrupt
         return f"r{prompt.text}</s>"
 
     with pytest.raises(KeyboardInterrupt):
-        distil(tmp_path, ROWS, say, eval_batch_size=2)
+        distil(tmp_path, ROWS, say, raw=True, eval_batch_size=1)
     with open(tmp_path / "seqkd.jsonl.partial", "a") as file:
-        file.write('{"prompt": "2", "out')
+        file.write('{"prompt": "4", "out')
     for _ in range(2):
-        assert distil(tmp_path, ROWS, say) == [f"{i}⟦r{i}</s>⟧" for i in range(5)]
-    assert asked == [0, 1, 2, 2, 3, 4]
+        assert distil(tmp_path, ROWS, say, raw=True) == [f"{i}⟦r{i}</s>⟧" for i in range(5)]
+    assert asked == [0, 1, 2, 3, 4, 4]
 
 
 @pytest.mark.parametrize("change", ["cut", "edited", "cut, with no hash"])
@@ -106,7 +108,7 @@ def test_the_teacher_gets_its_whole_prompt_though_its_template_makes_it_longer(t
     ("row", "flags"),
     [
         ({"prompt": "p", "label": False}, {"target": "{label}"}),
-        ({"prompt": "p", "completion": "bad", "label": False}, {}),
+        ({"prompt": "p", "completion": "bad", "label": False}, {"false_label": "drop"}),
         ({"prompt": "p", "mine": "\ud800"}, {}),
         ({"question": "q", "solution": "So.", "answer": "5"}, {}),
     ],

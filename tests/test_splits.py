@@ -81,8 +81,8 @@ def test_prompts_of_dev_and_test_are_left_out_of_training_in_any_layout(tmp_path
     test = write_rows(tmp_path / "test.jsonl", [{"question": "c"}, {"prompt": "buckeroo"}])  # The CRC-32 of "plumless".
     data = load_data(tmp_path, train=(write_rows(tmp_path / "a.jsonl", rows),), dev=dev, test=(test,))
     assert [example.row["instruction"] for example in examples(data.train)] == ["plumless", "d"]
-    assert (len(data.dev), len(data.tests["test"]), data.tests["test"].trained_on) == (1, 2, False)
-    assert "2 kept, 3 left out since --dev or --test has the prompt" in capsys.readouterr().out
+    assert (len(data.dev), len(data.tests["test"]), data.tests["test"].marks) == (1, 2, {})
+    assert "2 kept, 3 left out since dev or test has the prompt" in capsys.readouterr().out
 
 
 def test_one_instruction_with_another_input_is_another_prompt(tmp_path):
@@ -94,8 +94,8 @@ def test_one_instruction_with_another_input_is_another_prompt(tmp_path):
 def test_the_very_same_file_for_both_is_taken_as_meant_but_a_copy_is_not(tmp_path):
     path, copy = (write_rows(tmp_path / name, numbered_rows(5)) for name in ("a.jsonl", "b.jsonl"))
     data = load_data(tmp_path, train=(path,), dev=path, test=(f"{tmp_path}/./a.jsonl",))
-    assert len(data.train) == 5 and data.dev.trained_on and data.tests["a"].trained_on
-    with pytest.raises(common.Mistake, match="0 kept, 5 left out since --dev or --test has the prompt"):
+    assert len(data.train) == 5 and data.dev.marks["trained_on"] and data.tests["a"].marks["trained_on"]
+    with pytest.raises(common.Mistake, match="0 kept, 5 left out since dev or test has the prompt"):
         load_data(tmp_path, train=(path,), test=(copy,))
 
 
@@ -112,10 +112,10 @@ def test_without_train_nothing_is_trained(tmp_path, capsys):
     ("rows", "flags", "limit"),
     [
         ([{"prompt": "p", "output": "o" * 5493}], {}, 2 * 5494),
-        ([{"prompt": "p", "output": "o" * size} for size in [299] * 99 + [5000]], {}, 600),
+        ([{"prompt": "p", "output": "o" * size} for size in [299] * 99 + [5000]], {}, 1200),
         (numbered_rows(1), {}, 256),
         ([{"prompt": "p"}], {}, 2048),
-        ([chat("2 + 3?", answer=5)], {}, 2048),
+        ([chat("2 + 3?", answer=5)], {}, 2 * 901),
         ([{"prompt": "p", "output": "o" * 500}], {"max_new_tokens": 7}, 7),
     ],
 )

@@ -26,16 +26,16 @@ def test_a_long_example_is_shown_with_both_ends_and_its_marks(tmp_path, capsys, 
 
 def test_the_share_of_answer_tokens_is_rounded_down(tmp_path, capsys):
     path = write_rows(tmp_path / "a.jsonl", [{"prompt": "p", "output": "o" * 9999}])
-    for most, percent in ((10_000, "100"), (9999, "99.9")):
+    for most, said in ((10_000, "\n"), (9999, ", and 99.9% of the answer tokens, 9,999 of 10,000\n")):
         load_data(tmp_path, train=(path,), max_new_tokens=most)
-        assert f"train keeps {percent}% of its answer tokens, {most:,} of 10,000" in capsys.readouterr().out
+        assert f"train keeps 100% of its rows, 1 of 1{said}" in capsys.readouterr().out
 
 
 def test_check_gives_lengths_examples_and_the_sampling_limit(tmp_path, capsys):
     load_data(tmp_path, check=True, train=(write_rows(tmp_path / "a.jsonl", lengthening_rows(100)),), eval_every=0)
     out = capsys.readouterr().out
     assert re.search(r"prompt +50 +90 +99 +100\n +answer +101 +181 +199 +201\n", out)
-    assert f"train has {sum(3 * i + 1 for i in range(1, 101)):,} tokens" in out and "up to 398 tokens" in out
+    assert f"train has {sum(3 * i + 1 for i in range(1, 101)):,} tokens" in out and "up to 402 tokens" in out
     assert re.search(r"the longest \(row 100, 301 tokens.*\n +p{100}⟦o{200}</s>⟧", out)
     assert re.search(r"the first \(row 1, 4 tokens.*\n +p⟦oo</s>⟧", out)
 
@@ -89,9 +89,9 @@ def test_one_long_row_among_the_few_held_out_is_no_reason_to_refuse(tmp_path):
 
 def test_a_part_of_the_task_that_is_not_read_is_refused_with_a_way_that_works(tmp_path):
     train = (write_rows(tmp_path / "a.jsonl", [{"text": "A fine film.", "label": "pos"}]),)
-    with pytest.raises(common.Mistake, match="'label'.*--template or --target.*--columns unused_label=label"):
+    with pytest.raises(common.Mistake, match="'label'.*--columns prompt=text output=label.*--columns text=text"):
         load_data(tmp_path, train=train)
-    assert load_data(tmp_path, train=train, columns=("unused_label=label",)).train[0].columns == {"unused_label": "pos"}
+    assert load_data(tmp_path, train=train, columns=("text=text",)).train[0].columns == {"label": "pos"}
     assert load_data(tmp_path, train=train, template="{text}").train[0].references == ["pos"]
 
 

@@ -159,7 +159,7 @@ def test_seeds_share_a_row_of_the_report_whichever_wrote_the_store(given, tmp_pa
     capsys.readouterr()
     report.main([str(tmp_path / "stored-seed0"), str(tmp_path / "stored-seed1"), "--metric", "divergence"])
     said = capsys.readouterr()
-    assert said.out.count("| stored ") == 1 and "stored-seed" not in said.out and "differ" not in said.err
+    assert said.out.count("| stored ") == 1 and "stored-seed" not in said.out and "runs differ in --" not in said.err
 
 
 @pytest.mark.slow

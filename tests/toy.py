@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
@@ -13,13 +14,8 @@ from _common.data.splits import Data
 Args = common.Args
 
 
-@dataclass
-class Rows:
-    count: int = 10
-    digest: str = "0" * 64
-
-    def __len__(self):
-        return self.count
+def split_of(count):
+    return common.Split(None, np.arange(count), "0" * 64)
 
 
 @dataclass
@@ -33,7 +29,7 @@ class Source:
         return self.content
 
 
-DATA = Data(Rows(), Rows(3), {"held": Rows(2)})
+DATA = Data(split_of(10), split_of(3), {"held": split_of(2)})
 
 
 class Killed(BaseException):

@@ -4,6 +4,8 @@ NAME-KEY.arrow holds the examples, and NAME-KEY.json, written last, their summar
 everything that affects the examples. If that can't be known, the file goes into once/ and is not reused.
 """
 
+from __future__ import annotations
+
 import ctypes
 import hashlib
 import inspect
@@ -35,18 +37,20 @@ from ..errors import Mistake
 from ..flags import Args, DataArgs, declared_flags
 from ..types import Row
 from .batch import Example
-from .encode import Encode, Encoder
+from .encode import DOUBT, Encode, Encoder
 from .files import characters
 from .token_ids import ids_of
 from .tokenizer import Tokens
 
 UNSPELT = "with characters that the tokenizer lacks"
+LEARNT = "added token in an answer: "
 
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 2**20
 _MOST_WORKERS = 16  # The one process that reads the rows can't feed more.
 _PR_SET_PDEATHSIG = 1
-_COLUMNS = {"example": "large_string", "prompt_tokens": "int64", "answer_tokens": "int64"}  # The example is JSON.
+# The example is JSON.
+_COLUMNS = {"example": "large_string", "prompt_tokens": "int64", "answer_tokens": "int64", "row": "int64"}
 
 NumberedRow = tuple[int, tuple[str, Row]]  # a row's index among its split's sources, where it stands, and the row
 
@@ -61,13 +65,13 @@ class Summary:
 
 
 def examples_file(
-    name: str, rows: Callable[[Counter[str]], Iterable[NumberedRow]], content: Any, encode: Encode, scratch: Path
+    name: str, rows: Callable[[Counter[str]], Iterable[NumberedRow]], content: Any, work: Tokenising, scratch: Path
 ) -> tuple[Path, Summary]:
-    """The file of a split's examples: one that is already there, or else a new one. Only "train" drops prompts.
+    """The file of a split's examples: one that is already there, or else a new one.
 
     `rows` reads the rows, and may add notes. `content` identifies those rows, and is None if they are unknown.
     """
-    key = _key(content, encode)
+    key = _key(content, work.encode)
     path = scratch / (f"{name}-{key}.arrow" if key else f"once/{uuid.uuid4().hex}.arrow")
     with suppress(OSError, ValueError, LookupError, TypeError):
         record = read_json(path.with_suffix(".json"))
@@ -77,7 +81,7 @@ def examples_file(
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)  # A damaged file may still be mapped, and must not change under its reader.
     notes: Counter[str] = Counter()
-    summary = _write_examples(path, with_progress(rows(notes), f"tokenising {name}"), encode, name == "train", notes)
+    summary = _write_examples(path, with_progress(rows(notes), f"tokenising {name}"), work, notes)
     write_json(path.with_suffix(".json"), vars(summary) | {"checksum": checksum(path)})
     return path, summary
 
@@ -110,23 +114,27 @@ def _as_json(value: Any) -> Any:
     return value.hex() if isinstance(value, bytes) else str(value)
 
 
-_to_json = json.JSONEncoder(default=_as_json, separators=(",", ":")).encode
+to_json = json.JSONEncoder(default=_as_json, separators=(",", ":")).encode
 
 
 @dataclass
-class _Tokenising:
+class Tokenising:
     """The work on a batch of rows, in the form of a data set, so that DataLoader's processes can do it."""
 
     encode: Encode
-    training: bool
+    training: bool  # Only training may drop a prompt.
+    is_resumed: bool  # Any doubts about its rows were settled when the run began.
 
     def __getitem__(self, batch: list[NumberedRow]) -> Any:
         """The batch's table rows, bytes to hash and notes. A Mistake is returned, since DataLoader would garble it."""
         cells, hashed = [], []
         notes: Counter[str] = Counter()
+        model = model_of(self.encode)
+        added = set(model.tokenizer.added_tokens_decoder if model and self.training else ())
         for index, (where, row) in batch:
             try:
                 examples = list(self.encode(row, self.training, notes))
+                _refuse_row(examples, [] if self.is_resumed else notes, model)
             except Mistake as mistake:
                 return Mistake(f"{where}: {str(mistake)[:800]}")
             except RecursionError:  # A field may be JSON in a string, which the reader doesn't look into.
@@ -134,11 +142,22 @@ class _Tokenising:
             for example in examples:
                 sampled = 0 if "text" in example.row else len(example.answer)  # No answer to plain text is sampled.
                 prompt = len(example.prompt) + len(example.answer) - sampled
-                cells.append((_to_json(vars(example) | {"index": index}), prompt, sampled))
+                cells.append((to_json(vars(example) | {"index": index}), prompt, sampled, index))
                 ids = [example.prompt, example.cue, example.answer, example.learned]
-                hashed.append(_to_json([ids, example.references, sorted(example.row.items())]))
-                notes[UNSPELT] += _is_unspelt(example, getattr(model_of(self.encode), "tokenizer", None))
+                hashed.append(to_json([ids, example.references, sorted(example.row.items())]))
+                notes[UNSPELT] += _is_unspelt(example, model and model.tokenizer)
+                notes.update(f"{LEARNT}{token}" for token in added.intersection(example.answer))
         return cells, "".join(hashed).encode(), notes
+
+
+def _refuse_row(examples: list[Example], notes: Iterable[str], model: Tokens | None) -> None:
+    for note in notes:
+        if note.startswith(DOUBT):
+            raise Mistake(note.removeprefix(DOUBT))
+    if model and model.embedded_tokens < len(model.tokenizer):
+        for token in chain.from_iterable(example.prompt + example.answer for example in examples):
+            if model.embedded_tokens <= token < len(model.tokenizer):
+                raise Mistake(f"{model.name} has no embedding for the token {model.tokenizer.decode(token)}; remove it")
 
 
 def _is_unspelt(example: Example, tokenizer: Any) -> bool:
@@ -186,13 +205,11 @@ def _tokenised(work: Any, batches: Iterator[list[NumberedRow]]) -> Iterator[Any]
         yield from map(work.__getitem__, chain(following, batches))
 
 
-def _write_examples(
-    path: Path, rows: Iterable[NumberedRow], encode: Encode, training: bool, notes: Counter[str]
-) -> Summary:
+def _write_examples(path: Path, rows: Iterable[NumberedRow], work: Tokenising, notes: Counter[str]) -> Summary:
     features = datasets.Features({column: datasets.Value(kind) for column, kind in _COLUMNS.items()})
     digest = hashlib.sha256()
     with ArrowWriter(path=str(path), features=features) as writer:
-        for result in _tokenised(_Tokenising(encode, training), _batches(rows)):
+        for result in _tokenised(work, _batches(rows)):
             if isinstance(result, Mistake):
                 raise result
             cells, hashed, more_notes = result
@@ -228,7 +245,8 @@ def _describe(value: Any) -> Any:
     """An object as JSON: the code of its class, and what it holds."""
     if isinstance(value, DataArgs):  # The flags that may change on resume have no effect on an example.
         free = {name: None for name, about in declared_flags(Args).items() if about["free"]}
-        return asdict(value) | free | {"template_date": value.template_date or str(date.today())}
+        settled = {"template_date": value.template_date or str(date.today()), "max_new_tokens": value.max_answer_length}
+        return asdict(value) | free | settled | {"given": None}
     code = [[kind.__qualname__, sha256(inspect.getfile(kind))] for kind in type(value).__mro__[:-1]]
     if isinstance(value, Tokens):  # The tokenizer's pickle is only hashed, and never loaded.
         tokenizer = hashlib.sha256(pickle.dumps(value.tokenizer)).hexdigest()

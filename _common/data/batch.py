@@ -31,6 +31,7 @@ class Example:
     index: int = 0  # of the row among its split's sources, counted from 0
     cue: list[int] = field(default_factory=list)  # the generation prompt's last tokens, if a finished turn lacks them
     limit: int = UNLIMITED  # the most tokens to sample for it, which its split decides
+    kind: str = ""  # of its split's task, which says how an answer is judged
 
     def with_answer(self, answer: list[int]) -> Example:
         """The example with another answer, after the whole generation prompt. Only that answer carries loss."""

@@ -33,7 +33,9 @@ class Chat:
             self._put_in_text(tools)
         self.prompt = template.render(self.turns, self.tools, prompted=True)
         if not template.shows_text:
-            raise Mistake(f"the chat template of {template.name} doesn't show a turn's text; see --template alpaca")
+            raise Mistake(
+                f"the chat template of {template.name} doesn't show a turn's text; see --template alpaca --raw"
+            )
 
     def _put_in_text(self, tools: str) -> None:
         first = self.turns[0]

@@ -123,6 +123,7 @@ class Template:
         prompt = self._try([_ASKED], prompted=True)
         finished = self._try([_ASKED, _REPLY])
         self.shows_text = _ASKED["content"] in prompt and _REPLY["content"] in finished
+        self.head = prompt.partition(_ASKED["content"])[0]  # what comes before the user's first word
         self.lead = _after(prompt, _ASKED["content"])  # from the user's last word to where sampling starts
         before_reply = _after(finished, _ASKED["content"], _REPLY["content"])
         self.opening = before_reply[parting(self.lead, before_reply) :]  # what a reply has before its text

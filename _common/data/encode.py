@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable
@@ -11,12 +10,13 @@ from itertools import chain
 
 from ..errors import Mistake
 from ..flags import UNLIMITED, DataArgs
+from ..format_strings import template_fields
 from ..types import Row
 from .batch import Example, remove_middle
 from .chat import Chat
 from .chat_template import END_THINK
-from .layouts import Reading, read_row, unread_fields
-from .messages import calls_in_text, instruction_as_turns, is_empty, is_learnt, with_numbers, without
+from .layouts import GROUP_FIELDS, MASKED, Reading, is_filled, read_row
+from .messages import as_turns, calls_in_text, is_empty, is_learnt, with_numbers, without
 from .prompt_formats import ALPACA_TEMPLATE, ASK_FOR_VALUE, OURS, alpaca_prompt, cot_prompt
 from .token_ids import framed, ids_after, ids_of, shared_length
 from .tokenizer import Tokens
@@ -24,7 +24,8 @@ from .tokenizer import Tokens
 Encode = Callable[[Row, bool, Counter[str]], list[Example]]
 
 # Notes that stats.py interprets. It prints all other notes as they are.
-UNREAD = "unread field "
+READ, UNREAD, DOUBT = "read field ", "unread field ", "doubt: "
+_LOST_REASONING = DOUBT + "the model would not get the reply's `reasoning_content`; remove it, or take another model"
 TOTAL, KEPT, LOST_TO_CONTEXT = "answer tokens", "answer tokens kept", "answer tokens lost to the context"
 
 
@@ -37,14 +38,12 @@ class Encoder:
     needs_answer: bool = True  # to train on a row
     needs_prompt: bool = False  # refuse rows of plain text
 
-    def __post_init__(self) -> None:
-        self.args = copy.copy(self.args)  # `load_data` puts the sampling limit into the script's own.
-        if self.args.has_sampling_limit:
-            self.args.max_new_tokens = UNLIMITED
-
     def __call__(self, row: Row, training: bool, notes: Counter[str]) -> list[Example]:
         """The row's examples: one, or none if it is dropped, or a long text's pieces. `notes` counts what is lost."""
         reading = read_row(row, self.args, training and self.needs_answer)
+        if "prompt" in reading.standard and self.model.has_rendered(reading.standard["prompt"]):
+            reading.standard["raw"] = True
+        notes.update(DOUBT + doubt for doubt in reading.doubts)
         finished = str(row.get("unfinished")).lower() != "true"
         if "text" in reading.standard:
             examples = self._pieces(reading, training, finished, notes)
@@ -52,8 +51,11 @@ class Encoder:
             examples = self._answered(reading, training, finished, notes)
 
         columns = with_numbers(without(row, *reading.read))
-        for name in unread_fields(reading, columns, self.args):
-            notes[UNREAD + name] += 1
+        places = dict.fromkeys(GROUP_FIELDS, "group") | dict.fromkeys(template_fields(self.args.target), "answer")
+        places |= dict.fromkeys(template_fields(self.args.template), "prompt") | reading.read
+        for name, value in row.items():
+            if name != MASKED and is_filled(value):
+                notes[f"{READ}{name} → {places[name]}" if name in places else UNREAD + name] += 1
         if len(examples) > 1:  # Each piece of a long text would otherwise have a copy of any equally long field.
             columns = {name: value for name, value in columns.items() if len(str(value)) <= 1000}
         for example in examples:
@@ -90,7 +92,7 @@ class Encoder:
             if training and not self._fits(example):
                 return []
 
-        capped = min(len(example.answer), self.args.max_new_tokens)
+        capped = min(len(example.answer), self.args.max_answer_length)
         length = min(capped, max(1, self.model.room_after(example)))
         if length < len(example.answer):
             notes["with the answer truncated"] += 1
@@ -113,7 +115,7 @@ class Encoder:
         """A conversation as far as its last reply whose prompt fits, which becomes the answer."""
         standard = whole.example.row
         turns = turns_of(standard, self.model)
-        others = without(standard, "messages", "instruction", "input", "system", "history", "value")
+        others = without(standard, "messages", "prompt", "instruction", "input", "system", "history", "value")
         for number, places in reversed(whole.replies.items()):
             reply = turns[number]
             if places.start > min(self.args.max_prompt_length, self.model.context) or is_empty(reply):
@@ -137,7 +139,7 @@ class Encoder:
             notes["dropped for having no answer to learn"] += 1
             return []
 
-        caps = [cap for cap in (self.args.max_prompt_length, self.args.max_new_tokens) if cap < UNLIMITED]
+        caps = [cap for cap in (self.args.max_prompt_length, self.args.max_answer_length) if cap < UNLIMITED]
         size = max(2, min(model.context, sum(caps) or UNLIMITED))
         pieces: list[Example] = []
         first = 1
@@ -171,11 +173,11 @@ class Composed:
 def turns_of(standard: Row, model: Tokens) -> list[Row]:
     """A standard prompt as a conversation, if that is how the model reads it."""
     template = str(model.tokenizer.chat_template or "")
-    if "messages" in standard:
-        return standard["messages"]
+    if "messages" in standard or (standard.get("prompt", "").strip() and model.takes_as_turn(standard)):
+        return as_turns(standard)
     if "instruction" not in standard or not template or ALPACA_TEMPLATE in template:
         return []
-    turns = instruction_as_turns(standard)
+    turns = as_turns(standard)
     if "asks_for_value" in standard and OURS not in template:
         turns[-1]["content"] += f"\n\n{ASK_FOR_VALUE}"
     return turns
@@ -218,9 +220,11 @@ def _compose_plain(reading: Reading, model: Tokens, finished: bool) -> Example:
         earlier = standard.get("system", ""), standard.get("history", ())
         text = alpaca_prompt(standard["instruction"], standard["input"], *earlier)
         if "asks_for_value" in standard and not model.tokenizer.chat_template:
-            text = cot_prompt(instruction_as_turns(standard), model.tokenizer.eos_token)
+            text = cot_prompt(as_turns(standard), model.tokenizer.eos_token)
     if not text.strip():
         raise Mistake("the prompt is empty; fill it in or remove the row")
+    if "prompt" in standard and "system" in standard:
+        text = f"{standard['system']}\n\n{text}"
 
     ids = ids_of(model.tokenizer, text)
     prompt = framed(ids, model.start_ids, model.prompt_end_ids if model.seq2seq else [])
@@ -259,7 +263,7 @@ def _compose_chat(reading: Reading, turns: list[Row], model: Tokens, finished: b
             example.answer = _target(model, text, finished)
             example.references = [text, *reading.answers[1:]]
         if "reasoning_content" in reading.reply:
-            composed.notes[UNREAD + "reasoning_content"] += 1
+            composed.notes[_LOST_REASONING] = 1
         if any(earlier["role"] == "assistant" and is_learnt(earlier) for earlier in turns):
             composed.notes["with earlier replies, which an encoder-decoder reads but doesn't learn"] += 1
         return composed
@@ -291,7 +295,7 @@ def _add_reply(composed: Composed, chat: Chat, turn: Row, model: Tokens, finishe
         example.answer.append(reply.end)
 
     if turn.get("reasoning_content", "").strip() not in reply.text:
-        composed.notes[UNREAD + "reasoning_content"] += 1
+        composed.notes[_LOST_REASONING] = 1
     if "tool_calls" in turn or "reasoning_content" in turn or END_THINK in turn["content"]:
         as_predicted = chat.template.text_of_reply(reply.text)
         example.references = [as_predicted, *example.references[1:]]
@@ -318,6 +322,6 @@ def _note_left_out(chat: Chat, notes: Counter[str]) -> None:
     for number, turn in enumerate(chat.turns):
         is_shown = number == 0 and chat.template.shows_system  # though perhaps rewritten, as SmolLM3 does
         if turn["role"] == "system" and not is_shown and turn["content"].strip() not in chat.prompt:
-            notes[UNREAD + "system"] = 1
+            notes[DOUBT + "the chat template leaves the system turn out; put its text in the user's"] = 1
         if turn.get("reasoning_content", "").strip() not in chat.prompt:
             notes["with earlier reasoning that the chat template leaves out"] = 1

@@ -3,7 +3,6 @@
 JSON and CSV are parsed here and not by `datasets`, which would retype the text: NA to None, and 007 to 7.
 """
 
-import ast
 import csv
 import glob
 import gzip
@@ -15,7 +14,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, islice
@@ -28,8 +27,8 @@ from ..disk import sha256
 from ..distributed import warn_once
 from ..errors import Mistake, blame
 from ..flags import DataArgs
-from ..format_strings import template_fields
-from ..types import Numeral, Row
+from ..format_strings import parsed_cell, template_fields
+from ..types import Cell, Numeral, Row
 from .layouts import ANSWER_FIELDS
 from .messages import MAX_DEPTH, MAX_JSON_CHARACTERS, MAX_ROW_CHARACTERS, without_repeats
 
@@ -40,6 +39,7 @@ _KINDS = ".jsonl, .ndjson, .json, .csv or .tsv, with or without .gz, or .parquet
 _SPLIT_WORDS = {"train": "train(ing)?", "validation": "dev|val|valid|validation", "test": "test(ing)?|eval(uation)?"}
 _KNOWN_FIELDS = {*ANSWER_FIELDS, *chain(*ANSWER_FIELDS.values()), "messages", "conversations", "text"}
 _KNOWN_FIELDS |= {"query", "document", "pos", "neg"}
+_LISTS = {"pos", "neg", "pos_scores", "neg_scores"}  # of ranking
 _TOO_LONG = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters a row; split it"
 
 
@@ -78,7 +78,8 @@ def _tidy_row(found: Any, new_names: dict[str, str]) -> Row:
     moved = [(new, row.pop(old)) for old, new in new_names.items() if old in row]
     if len(dict(moved)) < len(moved):
         raise Mistake("--columns gives two fields one name; join them with --template")
-    return row | dict(moved)
+    row |= dict(moved)
+    return row | {name: parsed_cell(row[name]) for name in row.keys() & _LISTS}
 
 
 def characters(values: Iterable[Any], depth: int = 0) -> int:
@@ -140,8 +141,7 @@ def name_tests(args: DataArgs) -> dict[str, str]:
     paths = [os.path.abspath(file) for file in files]
     stems = [Path(_SUFFIX.sub("", path)) for path in paths]
     taken = Counter(stem.name for stem in stems)
-    if args.dev and os.path.abspath(args.dev) not in paths:
-        taken["dev"] += 1
+    taken.update(["scorecard", *["dev"] * bool(args.dev or args.train)])  # The results have these already.
     names = [f"{stem.parent.name}_{stem.name}" if taken[stem.name] > 1 else stem.name for stem in stems]
     if len(set(names)) < len(names):
         raise Mistake(f"--test: two files would share a name in the results, among {names}; rename one")
@@ -158,6 +158,21 @@ def fingerprint_files(files: Iterable[str]) -> str | None:
         with blame(file, OSError):
             digest.update(f"{kind} {sha256(file)}".encode())
     return digest.hexdigest()
+
+
+@contextmanager
+def unchanged(files: list[str]) -> Iterator[None]:
+    """Refuse files that are written to meanwhile, since two readings of them would then be of different rows."""
+
+    def stamps() -> list[tuple[int, int]]:
+        return [(found.st_mtime_ns, found.st_size) for found in map(os.stat, filter(os.path.isfile, files))]
+
+    before = stamps()
+    try:
+        yield
+    finally:
+        if stamps() != before:
+            raise Mistake(f"{' or '.join(files[:5])} changed while it was being read. Run this again once it is whole")
 
 
 def _read_source(source: str, args: DataArgs, split: str) -> Rows:
@@ -269,9 +284,9 @@ _DECODER = json.JSONDecoder(
 
 
 def _lines(file: TextIO) -> Iterator[str]:
-    read_line = partial(file.readline, MAX_ROW_CHARACTERS + 1)
-    for number, line in enumerate(iter(read_line, ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
+    longest = 12 * MAX_ROW_CHARACTERS  # JSON may spell a character in twelve.
+    for number, line in enumerate(iter(partial(file.readline, longest + 1), ""), 1):
+        if len(line) > longest:
             raise Mistake(f"line {number} {_TOO_LONG}")
         yield line
 
@@ -330,19 +345,30 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.lstrip("\ufeff").strip().lower() for cell in cells]
 
 
-def _find_header(top: list[str], separators: str, known: set[str]) -> tuple[int, str, list[str]]:
-    """The line and the separator that give the most field names that we know, and those names."""
-    most, best = -1, (0, "", [""])
-    for place, line in enumerate(top):
-        for separator in separators if line.strip() else ():
-            header = _names(next(csv.reader([line], delimiter=separator)))
-            recognised = len(known.intersection(header))
-            if recognised > most:
-                most, best = recognised, (place, separator, header)
+def _can_be_header(names: list[str], below: list[str], separator: str) -> bool:
+    """A title may have a word that we know, but not a name for each of the next row's cells."""
+    if set(names) < set(_names(re.split("[,;\t|]", next(filter(str.strip, below), "")))):
+        return False
+    with suppress(csv.Error):
+        cells = next((cells for cells in csv.reader(below, delimiter=separator) if "".join(cells).strip()), [])
+        filled = [place for place, cell in enumerate(cells) if cell.strip()]
+        return max(filled, default=0) < len(names) and sum(map(bool, names)) >= min(2, len(filled))
+    return True
 
-    place, _, header = best
-    if not most:
-        raise Mistake(f"no header names a field that we know; found {top[place].strip()[:200]!r}. See --columns")
+
+def _find_header(top: list[str], separators: str, known: set[str]) -> tuple[int, str, list[str]]:
+    """The place of the first line that can be the header, the separator that gives most known names, and the names."""
+    candidates = []
+    for place, line in enumerate(top):
+        splits = {separator: _names(next(csv.reader([line], delimiter=separator), [])) for separator in separators}
+        separator = max(splits, key=lambda separator: len(known.intersection(splits[separator])))
+        if known.intersection(splits[separator]):
+            candidates.append((place, separator, splits[separator]))
+    if not candidates:
+        first = next(filter(None, map(str.strip, top)))
+        raise Mistake(f"no header names a field that we know; found {first[:200]!r}. See --columns")
+    fitting = (line for line in candidates if _can_be_header(line[2], top[line[0] + 1 :], line[1]))
+    best = _, _, header = next(fitting, candidates[0])
     named = list(filter(None, header))
     if len(set(named)) < len(named):
         raise Mistake(f"the header has a field twice: {header}; rename one")
@@ -374,7 +400,6 @@ def _read_table(file: TextIO, separators: str, known: set[str]) -> Rows:
     spaced = top[place].count(separator + " ") == len(header) - 1 > 0  # typed as `prompt, completion`
     quote = None if separator == "\t" and _quotes_are_text(body()) else '"'
     reader = csv.reader(body(), delimiter=separator, quotechar=quote, strict=True, skipinitialspace=spaced)
-    kinds: dict[str, type] = {}
     while True:
         where = f"line {place + reader.line_num + 2}"
         with blame(f"{where} has a stray or unclosed quote, or a huge cell", csv.Error):
@@ -386,19 +411,8 @@ def _read_table(file: TextIO, separators: str, known: set[str]) -> Rows:
         if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
             problem = f"{where} has {len(cells)} cells, the header {len(header)}, and starts {cells[0][:40]!r}"
             raise Mistake(f"{problem}; quote cells with {separator!r}")
-        row = {name: _cell_value(cell) for name, cell in zip(header, cells, strict=False) if name}
+        row = {name: Cell(cell) for name, cell in zip(header, cells, strict=False) if name}
         for name in known.intersection(row):
-            is_mixed = row[name] not in ("", "[]") and kinds.setdefault(name, type(row[name])) is not type(row[name])
-            if is_mixed or re.match(r"\['[^']*'\s+'", str(row[name])):  # The second is how numpy prints a list.
+            if re.match(r"\['[^']*'\s+'", row[name]):  # as numpy prints a list, which it may also shorten
                 raise Mistake(f"{where}: can't tell whether {name!r} holds lists or text; save it as JSON Lines")
         yield where, row
-
-
-def _cell_value(cell: str) -> Any:
-    """pandas writes a list or a dict as Python prints it. Any other cell is text."""
-    if cell.startswith(("[", "{")) and "'" in cell:
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            value = ast.literal_eval(cell)
-            if repr(value) == cell:
-                return json.loads(json.dumps(value))  # with only the types that JSON has
-    return cell

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from ..errors import Mistake
-from ..format_strings import as_text
+from ..format_strings import as_text, parsed_cell
 from ..types import Numeral, Row
 
 MAX_ROW_CHARACTERS = 4_000_000
@@ -36,11 +36,12 @@ _LIKE_TURNS = re.compile(r"""\s*\[\s*\{.*['"](role|from)['"]\s*:\s*['"](user|hum
 
 def structured(value: Any, what: str) -> Any:
     """A field that holds JSON, whether as such or in a string, as a table's cell must."""
+    value = parsed_cell(value, takes_json=False)
     if not isinstance(value, str):
         return with_numbers(value)
     try:
         return json.loads(value, object_pairs_hook=without_repeats)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise Mistake(f"{what}: {error}") from None
 
 
@@ -205,6 +206,7 @@ def _read_calls(given: Any) -> list[Row]:
 
 def tools_as_text(tools: Any) -> str:
     """A row's `tools`, or nothing if it lists none."""
+    tools = parsed_cell(tools, takes_json=False)
     if tools and isinstance(tools, dict | list):
         return json.dumps(with_numbers(tools), ensure_ascii=False, default=str)
     text = as_text(tools or "")
@@ -217,14 +219,18 @@ def tool_schemas(text: str) -> list[Row]:
     return [] if None in schemas else list(filter(None, schemas))
 
 
-def instruction_as_turns(standard: Row) -> list[Row]:
-    turns = []
+def as_turns(standard: Row) -> list[Row]:
+    """A standard prompt as a conversation. An exchange of `history` has a third item if its reply carries no loss."""
+    if "messages" in standard:
+        return standard["messages"]
+    turns: list[Row] = []
     if "system" in standard:
         turns.append({"role": "system", "content": standard["system"]})
-    for asked, answered in standard.get("history", []):
-        turns += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-    question = f"{standard['instruction']}\n\n{standard['input']}".strip()
-    return _within_limits([*turns, {"role": "user", "content": question}])
+    for asked, answered, *mask in standard.get("history", []):
+        reply = {"role": "assistant", "content": answered} | ({"loss": False} if mask else {})
+        turns += [{"role": "user", "content": asked}, reply]
+    question = standard["prompt"] if "prompt" in standard else f"{standard['instruction']}\n\n{standard['input']}"
+    return _within_limits([*turns, {"role": "user", "content": question.strip()}])
 
 
 def calls_in_text(turn: Row) -> Row:

@@ -18,7 +18,7 @@ _REQUEST = ". Write a response that appropriately completes the request."
 def alpaca_prompt(instruction: str, context: str, system: str = "", history: Sequence[Sequence[str]] = ()) -> str:
     parts = [system] if system else []
     parts.append(_TASK + (_WITH_INPUT if context else "") + _REQUEST)
-    for asked, answered in history:
+    for asked, answered, *_ in history:
         parts += [f"### Instruction:\n{asked}", f"### Response:\n{answered}"]
     parts.append(f"### Instruction:\n{instruction}")
     if context:

@@ -13,17 +13,19 @@ from typing import Any
 from ..disk import FORMAT_VERSION, append_lines, read_stored, sha256, write_json
 from ..distributed import gather, on_rank_zero, rank, say
 from ..errors import Mistake
-from ..flags import UNLIMITED, Args
+from ..flags import LIMIT_WITHOUT_REFERENCES, UNLIMITED, Args
 from ..types import Row
 from .batch import Example
 from .chat_template import END_THINK
-from .encode import UNREAD, Encoder, turns_of
+from .encode import DOUBT, UNREAD, Encoder, turns_of
+from .layouts import ANSWER_FIELDS
 from .messages import without, without_loss
 from .splits import Split, load_split
+from .tasks import normalise, without_reasoning
 from .tokenizer import Tokens
 
-_WOULD_BE_READ = ("messages", "conversations", "prompt", "completion", "response", "output", "system", "tools")
-
+_WOULD_BE_READ = [*ANSWER_FIELDS["prompt"], "prompt", "messages", "conversations", "system", "tools"]
+_WOULD_BE_READ += ["input", "context", "history"]
 
 Write = Callable[[Any, Sequence[Example]], list[list[int]]]  # from a model and its prompts to an answer for each
 
@@ -34,15 +36,17 @@ def answered_by(
     """The training prompts with the teacher's answers. These go through text, so the tokenizers may differ."""
     path = folder / "seqkd.jsonl"
     # The rows written here are in standard form, so the flags that shaped them must not apply a second time.
-    plain = args.changed(target="auto", labels=(), columns=(), train_limit=None, max_new_tokens=UNLIMITED)
+    plain = args.changed(target="auto", labels=(), system="", columns=(), train_limit=None, max_new_tokens=UNLIMITED)
     plain.template = "chat" if args.template == "chat" else "auto"
     if on_rank_zero(path.exists):
         on_rank_zero(partial(_check, path, len(train)))
     else:
         say(f"The teacher answers {len(train):,} prompts, into {path}.")
-        _write_answers(teacher, train, write, path, plain)
+        is_short = args.labels and not teacher.may_reason  # Otherwise the references, which go unused, set no limit.
+        limit = train.limit if is_short or args.max_answer_length < UNLIMITED else LIMIT_WITHOUT_REFERENCES
+        _write_answers(teacher, replace(train, limit=limit, longest_limit=0), write, path, plain, args.labels)
     answered = load_split("train", [str(path)], _LastReply(Encoder(student, plain)), plain, scratch)
-    return replace(answered, limit=train.limit)
+    return replace(answered, limit=train.limit, longest_limit=train.longest_limit)
 
 
 @dataclass
@@ -54,23 +58,23 @@ class _LastReply:
 
     def __call__(self, row: Row, training: bool, notes: Counter[str]) -> list[Example]:
         examples = self.encode(row, training, notes)
-        for note in [note for note in notes if note.startswith(UNREAD)]:  # The original rows were checked for these.
+        for note in [note for note in notes if note.startswith((UNREAD, DOUBT))]:  # The original rows were checked.
             del notes[note]
         return [replace(example, learned=[]) for example in examples if example.answer]
 
 
-def _write_answers(teacher: Tokens, train: Split, write: Write, path: Path, args: Args) -> None:
+def _write_answers(teacher: Tokens, train: Split, write: Write, path: Path, args: Args, labels: Sequence[str]) -> None:
     progress = path.with_name(f"{path.name}.partial")
     teacher = copy.copy(teacher)
     teacher.width = None  # type: ignore[attr-defined]  # It may need tokens that the student lacks, to end its turn.
     encode = Encoder(teacher, args.changed(max_prompt_length=UNLIMITED), needs_answer=False)
     done = on_rank_zero(partial(_count_whole_lines, progress))
-    for examples in train.shares(args.eval_batch_size, start=done):
+    for examples in train.shares(4 * args.eval_batch_size, start=done):  # `write` splits them if they don't fit.
         prompts = [_prompt_for(encode, example) for example in examples]
         answers = write(teacher, prompts)
         lines = {}
         for example, prompt, answer in zip(examples, prompts, answers, strict=True):
-            row = _answered_row(example, prompt, answer, teacher)
+            row = _answered_row(example, prompt, answer, teacher, labels)
             lines[example.place] = json.dumps(row, ensure_ascii=False)
         for share in gather(lines):
             lines |= share
@@ -87,18 +91,20 @@ def _prompt_for(encode: Encoder, example: Example) -> Example:
     return replace(prompt, place=example.place, limit=example.limit)
 
 
-def _answered_row(example: Example, prompt: Example, answer: list[int], teacher: Tokens) -> Row:
+def _answered_row(example: Example, prompt: Example, answer: list[int], teacher: Tokens, labels: Sequence[str]) -> Row:
     unfinished = answer[-1] not in teacher.stop_ids
     row = without(example.row, "value", "is_program")
     reply = {"role": "assistant", "content": teacher.decode(answer)}
-    if turns_of(row, teacher):
+    if labels and normalise(without_reasoning(reply["content"])) not in map(normalise, labels):
+        row["answer_outside_labels"], reply["content"] = reply["content"], ""  # So the row has no answer to learn.
+    elif turns_of(row, teacher):
         is_within_reasoning = unfinished and END_THINK not in teacher.tokenizer.decode(answer)
         if is_within_reasoning and prompt.text.endswith(teacher.template.opened_reasoning):
             reply["content"] = teacher.template.opened_reasoning + reply["content"]
         reply = teacher.template.turn_of(reply["content"])
         if "messages" in row or "reasoning_content" in reply:
             turns = without_loss(turns_of(row, teacher))
-            row = {"messages": turns} | without(row, "messages", "instruction", "input", "system", "history")
+            row = {"messages": turns} | without(row, "messages", "prompt", "instruction", "input", "system", "history")
 
     if "messages" in row:
         row["messages"] = [*row["messages"], reply]

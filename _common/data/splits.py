@@ -1,35 +1,38 @@
 """The train, dev and test examples: which rows go into each, and each rank's share of them."""
 
-import hashlib
 import math
 import os
-from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
-from itertools import compress, islice
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache, partial
+from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
 
+from .. import migrate
 from ..distributed import on_rank_zero, rank, say, warn, with_progress, world_size
 from ..errors import Mistake, blame
-from ..flags import UNLIMITED, Args, DataArgs, RunArgs
+from ..flags import LIMIT_WITHOUT_REFERENCES, UNLIMITED, Args, DataArgs, RunArgs, SamplingLimit
 from ..format_strings import formatted_fields
-from ..migrate import held_out_before
-from .arrow_cache import NumberedRow, examples_file, model_of, read_example
+from ..signals import signals
+from ..types import Scores
+from . import leaks
+from .arrow_cache import LEARNT, NumberedRow, Tokenising, examples_file, model_of, read_example
 from .batch import Example
-from .encode import Encode
-from .files import all_files, fingerprint_files, name_tests, read_rows, renames
-from .layouts import prompt_parts
-from .stats import refuse, say_lengths, say_summary
+from .encode import Encode, Encoder
+from .files import all_files, fingerprint_files, name_tests, read_rows, renames, unchanged
+from .layouts import MASKED
+from .stats import ROWS, noted, refuse_losses, say_lengths, say_summary
+from .tasks import Task, task_of
 
+RESUMED = "resumed"  # a file that `Run` puts in `scratch` if it has begun before. It holds the path of its folder.
 _SAMPLES = Path(__file__).parents[2] / "examples"
 _HUB_SPLITS = {"train": "train", "dev": "validation", "test": "test"}
-_MOST_HELD_OUT = 100  # prompts of one file
 
 
 @dataclass
@@ -40,16 +43,30 @@ class Split:
     order: np.ndarray  # which of the table's rows belong to this split
     digest: str
     limit: int = UNLIMITED  # the most tokens to sample for an answer
-    trained_on: bool = False  # The user has named its file for training too.
+    longest_limit: int = 0  # A row with a long reference may have twice its length, up to this.
+    task: Task = Task()
+    picks_best: bool = False
+    is_resumed: bool = False  # Its run has begun, so it is too late to refuse the experiment.
+    marks: Scores = field(default_factory=dict)  # `trained_on` or `picked_on`, for rows that are no fair test
+    added_tokens: list[int] = field(default_factory=list)  # those that its answers have
+    teachers_answers: dict[int, list[int]] = field(default_factory=dict)  # by place, if it has no references
 
     def __len__(self) -> int:
         return len(self.order)
 
     def __getitem__(self, index: int) -> Example:
         example = read_example(self.table, self.order[index])
-        example.place = index
-        example.limit = min(example.limit, self.limit)
+        example.place, example.kind = index, self.task.kind
+        example.limit = min(example.limit, max(self.limit, min(2 * len(example.answer), self.longest_limit)))
         return example
+
+    def column(self, name: str) -> np.ndarray:
+        """Each example's `row`, `prompt_tokens` or `answer_tokens`."""
+        return self.table.data.column(name).to_numpy()[self.order] if len(self) else np.zeros(0, int)
+
+    def spread(self, count: int) -> list[Example]:
+        """At most so many examples, evenly spaced, since a file may be sorted."""
+        return [self[index] for index in np.linspace(0, len(self) - 1, min(len(self), count), dtype=int).tolist()]
 
     def step_share(self, step: int, args: RunArgs) -> list[Example]:
         """This rank's examples of a step, each with its place in the global batch."""
@@ -61,9 +78,11 @@ class Split:
         stride = size * world_size()
         firsts = range(start, len(self), stride)
         for first in with_progress(firsts, "answering"):
+            signals.give_up_together()
             end = min(first + stride, len(self))
             own = range(first + rank(), end, world_size())
             yield [self[index] for index in own]
+        signals.give_up_together()
 
 
 @lru_cache(maxsize=1)
@@ -92,46 +111,37 @@ def load_data(args: Args, encode: Encode, scratch: Path, sample: str = "instruct
 
     Unless --max-new-tokens is given, this sets it to the longest sampling limit of a split.
     """
-    if (args.test or args.dev) and not args.train and not args.upgraded:
-        if args.steps:
-            raise Mistake(f"--steps {args.steps} needs --train. Without it, --dev and --test are only evaluated")
-        args.steps = 0
     sources = () if args.steps == 0 else args.train or (str(_SAMPLES / sample),)
     if sources and not args.train:
         say(f"No --train: using the bundled sample {sample}, which is model-written and only good for a trial.")
-    on_rank_zero(partial(_check_row_flags, args, sources))
-
-    model = model_of(encode)
-    for variable in model.template.variables if model else ():
-        if model and variable not in str(model.tokenizer.chat_template):
-            warn(f"--chat-variables {variable} does nothing for {model.name}, whose chat template doesn't read it")
+    if not (scratch / RESUMED).exists():
+        on_rank_zero(partial(_check_row_flags, args, sources))
 
     splitter = _Splitter(args, sources, encode, scratch)
-    tests = {name: splitter.evaluated("test", file) for name, file in name_tests(args).items()}
-    dev = splitter.evaluated("dev", args.dev) if args.dev else None
+    with unchanged([*all_files(sources), *(file for file, _ in splitter.evaluated_files)]):
+        train, dev = splitter.train()
+        if args.dev:
+            dev = splitter.evaluated("dev", args.dev, train)
+        tests = {name: splitter.evaluated("test", file, train) for name, file in name_tests(args).items()}
     if not sources:
-        train = Split(datasets.Dataset.from_dict({}), np.arange(0), "")
         dev, tests = None, {"dev": dev} | tests if dev else tests
-    else:
-        train = splitter.train()
-        if not args.dev and args.eval_every != 0:
-            train, dev = splitter.hold_out(train)
-        if model:
-            model.learns(train[0])
+    elif model := model_of(encode):
+        model.learns(train[0], [] if train.is_resumed else train.added_tokens)
 
-    data = Data(train, dev or None, {name: split for name, split in tests.items() if split})
-    limits = [split.limit for split in (train, dev, *tests.values()) if split]
-    args.has_sampling_limit |= args.max_new_tokens == UNLIMITED
-    args.max_new_tokens = max(limits, default=1)
-    return data
+    if args.max_answer_length == UNLIMITED:
+        limits = [max(split.limit, split.longest_limit) for split in (train, dev, *tests.values()) if split]
+        args.max_new_tokens = SamplingLimit(max(limits, default=1))
+    return Data(train, replace(dev, picks_best=True) if dev else None, tests)
 
 
 def _check_row_flags(args: Args, train: Sequence[str]) -> None:
     """Refuse a flag that would otherwise do nothing, without a word."""
+    if args.steps and not args.train and (args.test or args.dev):
+        raise Mistake(f"--steps {args.steps} needs --train. Without it, --dev and --test are only evaluated")
     for option, template in (("--template", args.template), ("--target", args.target)):
         for name in formatted_fields(template):
             advice = f"Write {{{name}}} alone, and {{{{ or }}}} for a brace in the text"
-            refuse(f"{option} gives {{{name}}} a format, but fields go in as they are. {advice}", args)
+            raise Mistake(f"{option} gives {{{name}}} a format, but fields go in as they are. {advice}")
     if not args.columns or not train:  # The command that trained may be used again to evaluate rows without answers.
         return
     unseen = set(renames(args))
@@ -141,7 +151,7 @@ def _check_row_flags(args: Args, train: Sequence[str]) -> None:
             unseen -= row.keys()
             if not unseen:
                 return
-    refuse(f"--columns: no row has the field {min(unseen)!r}", args)
+    raise Mistake(f"--columns: no row has the field {min(unseen)!r}")
 
 
 def load_split(
@@ -150,180 +160,176 @@ def load_split(
     encode: Encode,
     args: DataArgs,
     scratch: Path,
-    choose: Callable[[Counter[str]], np.ndarray] | None = None,
-    chosen_by: Any = (),
-    split: str = "",
+    record: leaks.Record | None = None,
+    trained: Task | None = None,
 ) -> Split:
     """Tokenise rows once, on rank 0. `name` is train, dev or test; only training may drop a prompt.
 
-    `choose` gives a mask of the rows to use, and `chosen_by` is whatever else it depends on, for the cache's key.
-    `split` is the one to read from a data set, if that isn't `name`.
+    With a `record`, the sources are those of --train, and this takes the rows that it has for training or for dev.
     """
-    split = _HUB_SPLITS[split or name]
+    split = "train" if record else _HUB_SPLITS[name]
     limit = args.train_limit if name == "train" else args.eval_limit
+    work = Tokenising(encode, name == "train", (scratch / RESUMED).exists())
+    model = model_of(encode)
 
     def all_rows(notes: Counter[str]) -> Iterable[NumberedRow]:
-        numbered = enumerate(read_rows(sources, args, split))
-        return compress(numbered, choose(notes)) if choose else numbered
+        return _chosen(enumerate(read_rows(sources, args, split)), name, record, notes)
 
-    def rows(notes: Counter[str]) -> Iterable[NumberedRow]:
-        if limit and limit < 1:
-            return islice(all_rows(notes), math.ceil(limit * sum(1 for _ in all_rows(Counter()))))
-        return islice(all_rows(notes), int(min(limit or UNLIMITED, UNLIMITED)))
+    def rows(notes: Counter[str]) -> Iterator[NumberedRow]:
+        with unchanged(all_files(sources, split)):
+            count = math.ceil(limit * sum(1 for _ in all_rows(Counter()))) if limit and limit < 1 else limit
+            yield from islice(all_rows(notes), int(min(count or UNLIMITED, UNLIMITED)))
 
-    def prepare() -> tuple[Path, str]:
+    def prepare() -> tuple[Path, Split]:
         files = all_files(sources, split)
         content = fingerprint_files(files)
-        key = None if content is None or chosen_by is None else [content, chosen_by, split, args]
-        path, summary = examples_file(name, rows, key, encode, scratch)
-        is_chosen = choose and name != "train"  # Held-out rows may be none, and are too few to refuse a file by.
-        if summary.kept or not is_chosen:
-            say_summary(name, files, summary, None if is_chosen else model_of(encode), args)
-        return path, summary.digest
+        chosen = record and [rows.tolist() for rows in (record.held_out, record.left_out, record.masked)]
+        path, summary = examples_file(name, rows, content and [content, chosen, split, args], work, scratch)
+        loaded = Split(datasets.Dataset.from_file(str(path)), np.arange(summary.kept), summary.digest)
+        listed = " ".join([*files[:5], "..."] if len(files) > 5 else files)
+        sample = loaded.spread(2000)
+        if name == "train" or not record:  # Held-out rows are counted there, and are too few to judge a file by.
+            say_summary(name, listed, summary, len(np.unique(loaded.column("row"))), args)
+            if model and not work.is_resumed:
+                refuse_losses(listed, summary, sample, model, args)
+        loaded.task = trained if record and trained and trained.kind else task_of(sample, args, trained)
+        loaded.added_tokens = list(map(int, noted(summary.notes, LEARNT)))
+        _limit_sampling(loaded, encode, args, is_learnt=bool(trained or name == "train"))
+        if getattr(args, "check", False) and loaded:
+            say_lengths(name, loaded.table, model)
+            say(f"  A sampled answer may have up to {loaded.limit:,} tokens, or twice its reference's.")
+        return path, replace(loaded, table=None, is_resumed=work.is_resumed)
 
-    path, digest = on_rank_zero(prepare)
+    path, loaded = on_rank_zero(prepare)
     with blame("every node must see the same --out folder", FileNotFoundError):
-        table = datasets.Dataset.from_file(str(path))
-    loaded = Split(table, np.arange(len(table)), digest, _sampling_limit(table, args))
-    if getattr(args, "check", False) and loaded:
-        say_lengths(name, table, model_of(encode))
-        say(f"  A sampled answer may have up to {loaded.limit:,} tokens.")
-    return loaded
+        return replace(loaded, table=datasets.Dataset.from_file(str(path)))
 
 
-def _sampling_limit(table: datasets.Dataset, args: DataArgs) -> int:
-    """The most tokens to sample: twice the 99th percentile of this split's reference lengths, in every script."""
-    if args.max_new_tokens < UNLIMITED and not args.has_sampling_limit:
-        return args.max_new_tokens
-    lengths = table.data.column("answer_tokens").to_numpy()
-    usual = int(np.percentile(lengths[lengths > 0], 99, method="inverted_cdf")) if lengths.any() else 0
-    has_value = usual and ("value" in read_example(table, 0).row or getattr(args, "answer", None) not in (None, "text"))
-    if not usual or (has_value and usual <= 12):  # A bare value says nothing of the reasoning before it.
-        return 2048
-    return max(256, 2 * usual)
+def _chosen(rows: Iterable[NumberedRow], name: str, record: leaks.Record | None, notes: Counter[str]) -> Iterator[Any]:
+    settled = record or leaks.Record()
+    held_out, left_out = set(settled.held_out.tolist()), set(settled.left_out.tolist())
+    masked = defaultdict(list)
+    for number, reply in settled.masked.tolist():
+        masked[number].append(reply)
+    for number, (where, row) in rows:
+        notes[ROWS] += 1
+        if record and name == "dev":
+            yield from [(number, (where, row))] * (number in held_out)
+        elif number in held_out:
+            notes["held out as dev rows"] += 1
+        elif number in left_out:
+            notes["left out since dev or test has the prompt"] += 1
+        elif number in masked:
+            notes["with no loss on a reply whose prompt dev or test has"] += 1
+            yield number, (where, row | {MASKED: masked[number]})
+        else:
+            yield number, (where, row)
 
 
-def _hashes_so_far(texts: Iterable[str]) -> list[int]:
-    """The hash of the first text, of the first two, and so on."""
-    digest = hashlib.blake2b(digest_size=8)
-    hashes = []
-    for text in texts:
-        digest.update(text.encode(errors="replace"))
-        hashes.append(int.from_bytes(digest.digest(), signed=True))
-    return hashes
-
-
-class _Hashes(NamedTuple):
-    """Hashes of a file's rows."""
-
-    prompts: np.ndarray  # of each row, before its last reply
-    values: np.ndarray  # of each row's fields
-    answered: np.ndarray  # of the prompt before every reply in the file
-    rows: np.ndarray  # the row that each of those is in
+def _limit_sampling(split: Split, encode: Encode, args: DataArgs, is_learnt: bool) -> None:
+    """The most tokens to sample follows from most of the references, so that one long row doesn't set it for all."""
+    lengths = split.column("answer_tokens")
+    lengths = lengths[lengths > 0]
+    model = model_of(encode)
+    is_learnt &= getattr(encode, "needs_answer", True)
+    is_value = split.task.kind in ("value", "maths") and not split.task.classes
+    if args.max_answer_length < UNLIMITED:
+        split.limit = args.max_answer_length
+    elif not len(lengths) or (is_value and np.median(lengths) <= 12 and not is_learnt):  # Reasoning may come first.
+        split.limit = LIMIT_WITHOUT_REFERENCES
+    else:
+        least = 16 if split.task.classes and split.task.kind == "short" and not (model and model.may_reason) else 256
+        split.limit = max(least, min(4 * int(np.percentile(lengths, 75)), 2 * int(lengths.max())))
+        split.longest_limit = 2 * int(lengths.max())
 
 
 class _Splitter:
     """Which rows are trained on and which are evaluated. It reads the files, and never the tokens made of them."""
 
     def __init__(self, args: Args, train: Sequence[str], encode: Encode, scratch: Path) -> None:
-        self._args = args
-        self._train = train
+        self._args, self._train, self._scratch = args, train, scratch
         self._load = partial(load_split, encode=encode, args=args, scratch=scratch)
-        self._train_files = all_files(train)
-        self._evaluated = [(file, "test") for file in all_files(args.test, "test")]
-        self._evaluated += [(file, "validation") for file in all_files(filter(None, [args.dev]), "validation")]
+        self._hashes = cache(partial(leaks.hash_rows, args=args, is_ranked=not isinstance(encode, Encoder)))
+        self._record = leaks.Record()
+        self.evaluated_files = [(file, "test") for file in all_files(args.test, "test")]
+        self.evaluated_files += [(file, "validation") for file in all_files(filter(None, [args.dev]), "validation")]
 
     def _is_trained_on(self, file: str) -> bool:
         """Whether --train names this very file, which is then on purpose. A folder or glob may hold it by accident."""
         return Path(file).is_file() and os.path.realpath(file) in map(os.path.realpath, self._train)
 
-    def _hashes(self, file: str, split: str) -> _Hashes:
-        prompts, values, answered, rows = (array("q") for _ in range(4))
-        for number, (_, row) in enumerate(with_progress(read_rows([file], self._args, split), "reading rows")):
-            so_far = _hashes_so_far(prompt_parts(row, self._args))
-            prompts.append(so_far[-1])
-            texts = [str(value).strip() for value in row.values() if value is not None]
-            values.extend(_hashes_so_far([" ".join(sorted(filter(None, texts)))]))
-            answered.extend(so_far)
-            rows.extend([number] * len(so_far))
-        return _Hashes(*(np.array(column, np.int64) for column in (prompts, values, answered, rows)))
+    def _settle(self) -> leaks.Record:
+        args, record = self._args, leaks.Record()
+        if self._train:
+            others = [
+                self._hashes((file,), split) for file, split in self.evaluated_files if not self._is_trained_on(file)
+            ]
+            evaluated = np.concatenate([record.seen, *(file.of_rows(np.arange(len(file.cells))) for file in others)])
+            record = leaks.settle(self._training_hashes(), evaluated, not args.dev and args.eval_every != 0)
+        record.seen = leaks.trained_before(args.model_names)
+        return record
 
-    @cached_property
-    def _train_hashes(self) -> list[_Hashes]:
-        return [self._hashes(file, "train") for file in self._train_files]
+    def _training_hashes(self) -> leaks.Hashes:
+        return self._hashes(tuple(all_files(self._train)), "train")
 
-    def _answers_any(self, prompts: Sequence[int]) -> np.ndarray:
-        """For each training row, whether it answers one of these prompts, in its last turn or an earlier one."""
-        answering = [(file, file.rows[np.isin(file.answered, prompts)]) for file in self._train_hashes]
-        return np.concatenate([np.isin(np.arange(len(file.prompts)), rows) for file, rows in answering])
+    def train(self) -> tuple[Split, Split | None]:
+        """And any held-out rows. A run that has begun goes by its record, and a new one's goes to `scratch`."""
+        record = None
+        if (self._scratch / RESUMED).exists():
+            out = Path((self._scratch / RESUMED).read_text())
+            record = on_rank_zero(partial(leaks.read_record, out / leaks.RECORD))
+            load_all = partial(self._load, "train", self._train)
+            record = record or migrate.record_of(out, self._args, self._train, load_all)
+        self._record = record = record or on_rank_zero(self._settle)
+        if not self._train:
+            return Split(datasets.Dataset.from_dict({}), np.arange(0), ""), None
+        train = self._load("train", self._train, record=record)
 
-    @cached_property
-    def _is_evaluated(self) -> np.ndarray:
-        others = [self._hashes(file, split) for file, split in self._evaluated if not self._is_trained_on(file)]
-        return self._answers_any([prompt for file in others for prompt in file.prompts.tolist()])
+        def complete() -> np.ndarray:
+            if not len(record.trained):
+                own = self._training_hashes().of_rows(np.unique(train.column("row")), record.masked)
+                record.trained = np.union1d(own, record.seen)
+                record.seen = record.trained if train.is_resumed else record.seen  # It settled its rows by other rules.
+            record.write(self._scratch / leaks.RECORD)
+            return record.seen
 
-    @cached_property
-    def _held_prompts(self) -> list[int]:
-        """A twentieth of each file's different prompts: those whose first rows have the lowest hashes."""
-        held: list[int] = []
-        for file in self._train_hashes if not self._args.dev and self._args.eval_every != 0 else ():
-            prompts, firsts = np.unique(file.prompts, return_index=True)
-            count = min(_MOST_HELD_OUT, math.ceil(len(prompts) / 20)) if len(prompts) >= 10 else 0
-            held += prompts[file.values[firsts].argsort()[:count]].tolist()
-        return held
-
-    def _held_out(self) -> np.ndarray:
-        prompts = np.concatenate([file.prompts for file in self._train_hashes])
-        return np.isin(prompts, self._held_prompts) & ~self._is_evaluated
-
-    def _trainable(self, notes: Counter[str]) -> np.ndarray:
-        held = self._held_out()
-        trainable = ~self._is_evaluated & ~self._answers_any(self._held_prompts)
-        notes["held out as dev rows"] += int(held.sum())
-        notes["left out since --dev or --test has the prompt"] += int(self._is_evaluated.sum())
-        notes["left out for answering a held-out prompt"] += int((~trainable & ~held & ~self._is_evaluated).sum())
-        return trainable
-
-    def _load_from_train(self, name: str, choose: Callable[[Counter[str]], np.ndarray]) -> Split:
-        others = on_rank_zero(lambda: fingerprint_files(file for file, _ in self._evaluated))
-        same = [self._is_trained_on(file) for file, _ in self._evaluated]
-        chosen_by = others and [others, same, bool(self._args.dev)]
-        return self._load(name, self._train, choose=choose, chosen_by=chosen_by, split="train")
-
-    def train(self) -> Split:
-        if self._args.upgraded or (not self._evaluated and self._args.eval_every == 0):
-            return self._load("train", self._train)
-        return self._load_from_train("train", self._trainable)
-
-    def hold_out(self, train: Split) -> tuple[Split, Split]:
-        if self._args.upgraded:
-            examples = (train[index] for index in range(len(train)))
-            held, is_certain = on_rank_zero(lambda: held_out_before(examples, self._args.upgraded))
-            limit = self._args.eval_limit or UNLIMITED
-            count = math.ceil(limit * held.sum()) if limit < 1 else int(min(limit, UNLIMITED))
-            dev = replace(train, order=train.order[held & is_certain][:count])
-            train = replace(train, order=train.order[~held])
-        else:
-            dev = self._load_from_train("dev", lambda _: self._held_out())
-        if not dev:
+        record.seen = on_rank_zero(complete)
+        if self._args.dev or self._args.eval_every == 0:
+            return train, None
+        if not len(record.held_out):
             say("No rows can be held out, so there are no dev metrics, and --test is evaluated with final/.")
-        return train, dev
+            return train, None
+        dev = self._load("dev", self._train, record=record, trained=train.task)
+        return train, self._unseen("dev", dev, self._training_hashes)
 
-    def evaluated(self, name: str, source: str) -> Split:
-        if any(map(self._is_trained_on, all_files([source], _HUB_SPLITS[name]))):
+    def evaluated(self, name: str, source: str, train: Split) -> Split:
+        files = tuple(all_files([source], _HUB_SPLITS[name]))
+        split = self._load(name, [source], trained=train.task if train.task.kind else None)
+        if train.task.kind and split.task.kind in ("value", "maths"):  # It will reason for as long as it was taught to.
+            split.limit = max(split.limit, train.limit)
+        hashes = partial(self._hashes, files, _HUB_SPLITS[name])
+        if any(map(self._is_trained_on, files)):
             warn(f"--{name} {source} is also in --train, so its metrics are of rows that were trained on")
-            return replace(self._load(name, [source]), trained_on=True)
-        if not self._args.upgraded or not self._train:
-            return self._load(name, [source])
+            split.marks["trained_on"] = 1
+        if name == "test" and self._args.dev and self._train:
+            dev = partial(self._hashes, tuple(all_files([self._args.dev], "validation")), "validation")
+            if (share := on_rank_zero(lambda: float(hashes().among(dev().prompts).mean()))) > 0.05:
+                warn(f"--dev has {share:.0%} of the prompts of --test {source}, so best/ is picked on the test")
+                split.marks["picked_on"] = share
+        return self._unseen(name, split, hashes)
 
-        def unseen(notes: Counter[str]) -> np.ndarray:
-            """An earlier release trained on every prompt of --train, so the evaluation must do without them."""
-            files = [self._hashes(file, _HUB_SPLITS[name]) for file in all_files([source], _HUB_SPLITS[name])]
-            trained = np.concatenate([file.answered for file in self._train_hashes])
-            seen = np.isin(np.concatenate([file.prompts for file in files]), trained)
-            if seen.all():
-                warn(f"--{name} {source} is not evaluated, since the run has trained on all its prompts")
-            notes["left out since the run has trained on the prompt"] += int(seen.sum())
-            return ~seen
-
-        return self._load(name, [source], choose=unseen, chosen_by=None)
+    def _unseen(self, name: str, split: Split, hashes: Callable[[], leaks.Hashes]) -> Split:
+        """Without the rows that one of the models was trained on before. If that is all, they are marked instead."""
+        if split.task.kind == "maths" and not find_spec("math_verify"):
+            raise Mistake(f"the answers of {name} have LaTeX, whose judge is a package: pip install math-verify")
+        if split.task.kind:
+            say(f"{name} has {split.task}, so its metric is {split.task.metric}.")
+        if not split or not len(self._record.seen) or "trained_on" in split.marks:
+            return split
+        is_seen = on_rank_zero(lambda: hashes().among(self._record.seen)[split.column("row")])
+        if is_seen.all():
+            warn(f"a model here was trained on every {name} row, so those metrics are marked trained_on")
+            return replace(split, marks=split.marks | {"trained_on": 1})
+        if is_seen.any():
+            say(f"{name} leaves out {is_seen.sum():,} of {len(split):,} rows, since a model here was trained on them.")
+        return replace(split, order=split.order[~is_seen])

@@ -1,53 +1,83 @@
 """Reports how many rows were kept, truncated and dropped, refuses data that loses too much, and serves --check."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import datasets
 import numpy as np
 
-from ..distributed import say, warn
+from ..distributed import say
 from ..errors import Mistake
 from ..flags import UNLIMITED, DataArgs
-from .arrow_cache import UNSPELT, Summary, read_example
-from .batch import marked_text
-from .encode import KEPT, LOST_TO_CONTEXT, TOTAL, UNREAD
+from ..format_strings import template_fields
+from . import unread
+from .arrow_cache import LEARNT, UNSPELT, Summary, read_example
+from .batch import Example, marked_text
+from .encode import DOUBT, KEPT, LOST_TO_CONTEXT, READ, TOTAL, UNREAD
+from .files import renames
 from .tokenizer import Tokens
 
+ROWS = "rows read"
 _SHOWN_CHARACTERS = 1200
 
 
-def refuse(problem: str, args: DataArgs) -> None:
-    """Only warn if an earlier release began the run, since it has trained in this way already and must resume."""
-    if not args.upgraded:
-        raise Mistake(problem)
-    warn(problem)
+def noted(notes: Iterable[str], kind: str) -> list[str]:
+    return [note.removeprefix(kind) for note in notes if note.startswith(kind)]
 
 
-def say_summary(name: str, files: Sequence[str], summary: Summary, model: Tokens | None, args: DataArgs) -> None:
-    """Say what was kept. Refuse a split that has lost a part of its task, or over a twentieth of its text."""
+def _percent(part: int, whole: int) -> str:
+    return f"{1000 * part // whole / 10:g}%"  # rounded down, so that 100% means all
+
+
+def say_summary(name: str, listed: str, summary: Summary, rows: int, args: DataArgs) -> None:
+    """Say where each column went and what was kept. `rows` is the number that gave an example."""
     notes = summary.notes
-    listed = " ".join([*files[:5], "..."] if len(files) > 5 else files)
-    counts = [f"{summary.kept:,} kept"]
-    counts += [f"{number:,} {note}" for note, number in notes.items() if not note.startswith((TOTAL, UNREAD))]
+    hidden = (TOTAL, ROWS, READ, UNREAD, DOUBT, LEARNT)
+    counts = [
+        f"{rows:,} kept",
+        *(f"{number:,} {note}" for note, number in notes.items() if not note.startswith(hidden)),
+    ]
+    if not summary.kept:
+        raise Mistake(f"--{name} {listed} has no rows to use: {', '.join(counts)}")
     say(f"{name} rows ({listed}): {', '.join(counts)}")
-    if notes[KEPT]:
-        percent = 1000 * notes[KEPT] // notes[TOTAL] / 10  # rounded down, so that 100% means all
-        say(f"{name} keeps {percent:g}% of its answer tokens, {notes[KEPT]:,} of {notes[TOTAL]:,}")
+    old_names = {new: old for old, new in renames(args).items()}
+    places = [place.split(" → ") for place in noted(notes, READ)] + [[one, "unread"] for one in noted(notes, UNREAD)]
+    if places:
+        say(f"{name} columns: " + ", ".join(f"{old_names.get(one[0], one[0])} → {one[-1]}" for one in places[:100]))
+    if name == "train":
+        kept = f"train keeps {_percent(rows, notes[ROWS])} of its rows, {rows:,} of {notes[ROWS]:,}"
+        if notes[KEPT] and notes[KEPT] < notes[TOTAL]:
+            kept += (
+                f", and {_percent(notes[KEPT], notes[TOTAL])} of the answer tokens, {notes[KEPT]:,} of {notes[TOTAL]:,}"
+            )
+        say(kept)
 
-    for field in [note.removeprefix(UNREAD) for note in notes if note.startswith(UNREAD)]:
-        ways = f"Name it in --template or --target, hide it with --columns unused_{field}={field}, or remove it"
-        refuse(f"{listed}: the field {field!r} holds a part of the task, and the model would not get it. {ways}", args)
-    if model and notes[LOST_TO_CONTEXT] > notes[TOTAL] / 20 and not model.context <= args.max_prompt_length < UNLIMITED:
+
+def refuse_losses(listed: str, summary: Summary, sample: Sequence[Example], model: Tokens, args: DataArgs) -> None:
+    """Refuse a split that has lost a part of its task, or over a twentieth of its text."""
+    notes = summary.notes
+    names = noted(notes, UNREAD)
+    if names and not args.columns and not template_fields(args.template):
+        if texts := [example for example in sample if "text" in example.row]:
+            decoded = [model.decode(example.prompt + example.answer).strip() for example in texts]
+            for name in unread.beside_texts(names, texts, decoded):
+                ways = f"give --columns prompt=text output={name}. To train on the text alone, --columns text=text"
+                raise Mistake(f"{listed}: the column {name!r} may hold the answers to `text`. If it does, {ways}")
+        elif parts := unread.beside_prompts(names, sample):
+            asked = [place.removesuffix(" → prompt") for place in noted(notes, READ) if place.endswith("→ prompt")]
+            template = "\\n".join(f"{{{name}}}" for name in [*asked, *parts])
+            ways = f"Read it, as in --template '{template}' or --target, or hide it: --columns unused={parts[0]}"
+            raise Mistake(
+                f"{listed}: the model would not get {', '.join(parts)}, which looks like part of the task. {ways}"
+            )
+    if notes[LOST_TO_CONTEXT] > notes[TOTAL] / 20 and not model.context <= args.max_prompt_length < UNLIMITED:
         share = f"{notes[LOST_TO_CONTEXT] / notes[TOTAL]:.0%} of the {'answer tokens' if notes[KEPT] else 'rows'}"
         problem = f"{listed}: truncating to the context of {model.context:,} tokens would cost {share}"
         ways = "Take a model with a longer one, give a --max-prompt-length and --max-new-tokens that fit it together"
-        refuse(f"{problem}. {ways}, or accept the loss as it is: --max-prompt-length {model.context}", args)
-    if model and notes[UNSPELT] > summary.kept / 20:
+        raise Mistake(f"{problem}. {ways}, or accept the loss as it is: --max-prompt-length {model.context}")
+    if notes[UNSPELT] > summary.kept / 20:
         problem = f"{listed}: the tokenizer of {model.name} can't encode {notes[UNSPELT]:,} of {summary.kept:,} rows"
-        refuse(f"{problem}, whose characters become {model.tokenizer.unk_token}. Take a model that has them", args)
-    if not summary.kept:
-        raise Mistake(f"--{name} {listed} has no rows to use: {', '.join(counts)}")
+        raise Mistake(f"{problem}, whose characters become {model.tokenizer.unk_token}. Take a model that has them")
 
 
 def say_lengths(name: str, table: datasets.Dataset, model: Tokens | None) -> None:

@@ -74,7 +74,7 @@ class TeacherPrompts:
 
     def _with_one_reasoning(self, prompt: list[int], example: Example) -> tuple[list[int], list[int]]:
         """The teacher's `prompt` and `cue`, with one <think> whether the generation prompt or the answer has it."""
-        if "prompt" in example.row:
+        if "prompt" in example.row and not self.student.takes_as_turn(example.row):
             return prompt, []
         tokenizer = self.student.tokenizer
         variables = example.row.get("chat_template_kwargs", {})

@@ -14,26 +14,25 @@ import transformers
 from ..distributed import say
 from ..errors import Mistake, blame
 from ..flags import UNLIMITED, Args
+from ..hub import at_commit, find_file, read_files
 from ..types import Row
 from .batch import Example
-from .chat_template import Template
+from .chat_template import THINK, Template
 from .prompt_formats import ALPACA_TEMPLATE, COT, OURS, PLAIN_TEMPLATE, literal, template_of
 from .token_ids import bytes_of_tokens, frame_of, ids_of
 
-
-def at_commit(name: str, commits: Row) -> tuple[str, Any]:
-    """Split a Hub name, NAME[@REVISION], into the repository and the revision to read. A folder has no revision."""
-    repository, _, revision = name.partition("@")
-    return (name, None) if Path(name).exists() else (repository, commits.get(name) or revision or None)
+_FILES = ["tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"]
+_FILES += ["tokenizer.model", "spiece.model", "chat_template.json"]
 
 
 def _load_tokenizer(source: str, args: Args) -> Any:
-    name, revision = at_commit(source, args.commits)
     with blame(f"can't load a tokenizer from {source} (see --tokenizer)", Exception):
+        find_file(source, "tokenizer_config.json")
+        name, revision = at_commit(source)
         options = {"revision": revision, "trust_remote_code": args.trust_remote_code}
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **options)
-        if tokenizer.eos_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise Mistake("it is empty, or has no EOS token")
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise Mistake("it is empty")
     return tokenizer
 
 
@@ -47,9 +46,9 @@ def _choose_tokenizer(own: str, args: Args, trained: bool) -> Any:
     return tokenizer
 
 
-def _generation_config(name: str, base: str, commits: Row) -> Any:
+def _generation_config(name: str, base: str) -> Any:
     """It has the tokens at which transformers' own sampling would stop."""
-    source, revision = at_commit(name if Path(name, "generation_config.json").exists() else base, commits)
+    source, revision = at_commit(name if Path(name, "generation_config.json").exists() else base)
     for file in ("generation_config.json", "config.json"):
         with suppress(OSError, ValueError, TypeError):
             return transformers.GenerationConfig.from_pretrained(source, file, revision=revision)
@@ -66,12 +65,15 @@ class Tokens:
         self.args = args
         self.trained = trained
         self.seq2seq = seq2seq
-        self.tokenizer_source = args.tokenizer or own or base
         self.tokenizer = tokenizer = _choose_tokenizer(own or base, args, trained)
+        files = [*_FILES, *tokenizer.vocab_files_names.values()]
+        self.tokenizer_files = read_files(args.tokenizer or own or base, files)  # to be saved with it
+        self.embedded_tokens = len(tokenizer)  # A model may lack the last few, as Gemma 3 lacks its image's.
         self.context = UNLIMITED  # tokens that a row may have; in an encoder-decoder, its prompt and its answer each
         self.reserved_per_turn = 0  # of those, for a teacher whose template is wordier
         self.borrows_template = False  # from its teacher
         self.learnt_template: str | None = tokenizer.chat_template  # to be saved with it
+        self.learnt_tokens: list[int] = []  # the added tokens in its training answers
 
         # What the tokenizer puts around a prompt, and around an encoder-decoder's answer.
         self.start_ids, self.prompt_end_ids = frame_of(tokenizer, "text")
@@ -83,9 +85,14 @@ class Tokens:
 
         # The generation config's ids may be those of another vocabulary than that of --tokenizer.
         known = tokenizer.added_tokens_decoder if args.tokenizer else range(len(tokenizer))
-        generation = _generation_config(name, base, args.commits)
+        generation = _generation_config(name, base)
         ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        self._configured_ends = [tokenizer.eos_token_id, *(end for end in ends if end in known)]
+        ends = [tokenizer.eos_token_id, *(end for end in ends if end in known)]
+        self._configured_ends = [end for end in ends if end is not None]
+        if not self._configured_ends:
+            raise Mistake(f"{name} has no EOS token, in its tokenizer or its config; add eos_token_id to config.json")
+        if tokenizer.eos_token_id is None:
+            tokenizer.eos_token = tokenizer.convert_ids_to_tokens(self._configured_ends[0])
         # A base model that got a chat template ends its replies on the token that it knows, also once it is saved.
         self.ends_with_eos: bool = getattr(generation, "ends_replies_with_eos", False)
         self._read_template()
@@ -124,10 +131,30 @@ class Tokens:
         is_spelt_alike = ids_of(self.tokenizer, text) == ids_of(student.tokenizer, text)
         return self.tokenizer.chat_template if is_spelt_alike else None
 
-    def learns(self, example: Example) -> None:
+    @property
+    def may_reason(self) -> bool:
+        return self.template.shows_reasoning or THINK in str(self.tokenizer.chat_template)
+
+    def takes_as_turn(self, standard: Row) -> bool:
+        """Whether a `prompt` becomes the user's turn. A format string replaces any that we saved as the template."""
+        template = str(self.tokenizer.chat_template or "")
+        is_replaced = OURS in template and (self.args.template != "auto" or not self.template.shows_text)
+        return bool(template) and not (is_replaced or self.args.raw or "raw" in standard)
+
+    def has_rendered(self, text: str) -> bool:
+        """Whether a prompt is in this model's chat template already."""
+        template = str(self.tokenizer.chat_template or "")
+        lead = self.template.lead.partition(THINK)[0].strip()
+        if OURS not in template:
+            return bool(template and lead) and lead in text
+        head = self.template.head.removeprefix(self.tokenizer.decode(self.start_ids)).strip()
+        return text.rstrip().endswith(lead) if lead else text.lstrip().startswith(head)
+
+    def learns(self, example: Example, added_tokens: list[int]) -> None:
         """Note the prompt format of a training example, so that the saved model carries it."""
+        self.learnt_tokens = added_tokens
         row, own, style = example.row, self.tokenizer.chat_template, self.args.template
-        if "messages" in row:
+        if "messages" in row or ("prompt" in row and self.takes_as_turn(row)):
             ours = None if own else PLAIN_TEMPLATE
         elif "instruction" in row:
             ours = None if own else template_of(COT) if "asks_for_value" in row else ALPACA_TEMPLATE

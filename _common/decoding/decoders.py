@@ -14,6 +14,7 @@ from ..distributed import to_device
 from ..flags import UNLIMITED
 from ..model.chunked_logits import Head, Vocabulary
 from ..model.forward import Network, pad
+from ..signals import signals
 from ..types import Row
 from .kv_cache import Cache
 from .recurrent_states import CACHE_NAMES
@@ -65,7 +66,7 @@ class Decoder:
         has_room = [self._taken + 1 < limit for limit in self._limits]
         if all(has_room) and running.is_cuda and self._taken % 16:  # Looking at `running` makes the host wait.
             return slice(None)
-        if not any(has_room):
+        if not any(has_room) or signals.gives_up:
             return slice(0)
         runs = [runs and room for runs, room in zip(running.tolist(), has_room, strict=True)]
         count = sum(runs)
@@ -163,11 +164,17 @@ class SlotDecoder(Decoder):
         longest_prompt = max(len(example.prompt) for example in self._examples)
         return len(self._lead) + longest_prompt + self._taken
 
+    def _make_room(self) -> None:
+        if self._length > self._cache.positions:
+            self._cache = self._cache.keep(list(range(len(self._examples))), self._length)
+
     def _prefill(self) -> Tensor:
+        self._make_room()
         rows = [self._lead + example.prompt + answer for example, answer in self._so_far()]
         return self._cache.prefill(self._net, rows, self._vectors)
 
     def _step(self, tokens: Tensor) -> Tensor:
+        self._make_room()
         return self._cache.step(self._net, tokens, self._cache.span(self._length))
 
     def _keep(self, rows: Tensor, order: list[int]) -> None:

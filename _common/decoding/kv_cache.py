@@ -90,8 +90,11 @@ class Cache:
         return Head(net)(hidden[:, 0])
 
     def keep(self, rows: list[int], length: int) -> Cache:
-        """A cache whose first rows are these, up to `length`: this one, unless there are too many."""
-        cache = self if len(rows) <= self.rows else Cache(len(rows), self.positions, self.use_flash, self.padded)
+        """A cache whose first rows are these, up to `length`: this one, unless it has too few rows or positions."""
+        cache = self
+        if len(rows) > self.rows or length > self.positions:
+            cache = Cache(len(rows), self.positions * (1 + (length > self.positions)), self.use_flash, self.padded)
+            length = min(length, self.positions)
         moves = [(old, new) for new, old in enumerate(rows) if old != new or cache is not self]
         if moves:
             old, new = to_device(moves).T

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, pairwise
+from statistics import median_low
 
 import torch
 from torch import Tensor
@@ -94,19 +95,18 @@ class Scheduler:
         free = _free_bytes() + (self._graphs.cache.nbytes if self._graphs else 0)
         if self.way and not issubclass(self.way.kind, SlotDecoder):  # These read all their prompts in one pass.
             free /= 2
-        size = rows_per_wave(net.hf.config, net.dtype, self._positions(examples, limits), max(1, len(examples)), free)
-        if size < len(examples):
-            say_once(
-                f"{self._name} answers in several waves, which is slower, since its KV cache would not fit in one."
-            )
-        first = 0
-        for alone, run in groupby(
-            len(e.prompt) + limit >= alone_from for e, limit in zip(examples, limits, strict=True)
-        ):
-            end = first + len(list(run))
-            step = 1 if alone else size
-            yield from (slice(start, min(start + step, end)) for start in range(first, end, step))
-            first = end
+        lengths = [len(example.prompt) + limit for example, limit in zip(examples, limits, strict=True)]
+        alone_from = min(alone_from, max(1024, 3 * median_low(lengths or [0])))  # or the rest would be padded to it
+        for alone, run in groupby(range(len(lengths)), lambda place: lengths[place] >= alone_from):
+            places = list(run)
+            first, end = places[0], places[-1] + 1
+            positions = self._positions(examples[first:end], limits[first:end])
+            size = 1 if alone else rows_per_wave(net.hf.config, net.dtype, positions, len(places), free)
+            if size < len(places) and not alone:
+                say_once(
+                    f"{self._name} answers in several waves, which is slower, since its KV cache would not fit in one."
+                )
+            yield from (slice(start, min(start + size, end)) for start in range(first, end, size))
 
     def _positions(self, examples: Sequence[Example], limits: Sequence[int]) -> int:
         longest = max([len(example.prompt) for example in examples], default=1)
@@ -124,7 +124,8 @@ class Scheduler:
         positions = self._positions(examples, limits)
         graphs = None
         if self.way.kind is SlotDecoder:
-            decoder: Decoder = SlotDecoder(net, examples, limits, vocabulary, self.way.cache(rows, positions))
+            cache = self.way.cache(rows, self._positions(examples, [min(32, max(limits, default=1))]))  # It can grow.
+            decoder: Decoder = SlotDecoder(net, examples, limits, vocabulary, cache)
         elif self.way.kind is GraphDecoder:
             graphs, self._graphs = self._graphs, None  # A second decoder at the same time must not share them.
             if graphs is None or graphs.cache.rows < rows or graphs.cache.positions < positions:

@@ -1,6 +1,7 @@
 """Whether a chain of thought or a program ended in the right value.
 
-A value is read as a person would read it. With `paper`, the simpler rules of ReFT's code apply.
+A plain number or letter is read here, as a person would read it, and LaTeX by latex.py. With `paper`, the simpler
+rules of ReFT's code apply.
 """
 
 import math
@@ -20,84 +21,52 @@ from typing import Any
 
 from ..data.batch import Example
 from ..data.layouts import COT_MARKER
+from ..data.tasks import NUMBER, last_box, normalise, stated_value, without_reasoning
 from ..distributed import warn_once
 from ..types import Scores
-from .metrics import Prediction, without_reasoning
+from .latex import same_latex
+from .metrics import Prediction
 
-_NUMBER = re.compile(r"[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
-_FRACTION = re.compile(r"(?P<sign>[-+]?)((?P<whole>\d+) +(?=\d+ */))?(?P<above>[^/]+)/(?P<below>[^/]+)")
-_LATEX_FRACTION = re.compile(r" ?\\[dt]?frac *(?:\{([^{}]*)\}|(\d)) *(?:\{([^{}]*)\}|(\d))")
 _ANNOUNCEMENT = re.compile(r"(?i)\banswer(?: is\b|\W{0,3}:)[:*\s]*|####[ \t]*(?=\S{1,100}$|\W?\d)")
-_IN_PROSE = re.compile(r"(?:(?<![\w)])[-−])?[$€£¥₹]?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<!\w)\.\d+)(?:/\d+)?")
+# A number in prose, with the rest of any expression that it is a part of: 6\sqrt{3}, 2^10, ±17, 3x, 8 or 9.
+_IN_PROSE = re.compile(
+    r"(?:\\pm *|± *|sqrt\W?|√\W?)?(?:(?<![\w)])[-−])?[$€£¥₹]?"
+    r"(?<![\^\d])(?<!\^\{)(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<!\w)\.\d+)"
+    r"(?:(?: \d+)?/\d+| *(?:\\(?:sqrt|times|cdot)|[\^√×+]|\bor\b) *\{?-?\d+\}?| *\\pi|π|[xy]\b)*"
+)
+_LETTER = re.compile(r"\W*(?:option |choice )?\W*([A-Z](?=\W|$)|[a-z](?=[^\w ]|$))(?!\W*\b(?:or|and) \W*[A-Z]\b)")
+_MIXED = re.compile(r"(?<=\d)(?=\\[dt]?frac)")  # between a whole number and its fraction
 _LONGEST_NUMBER = 200  # characters. The patterns here take quadratic time.
-_LATEX_STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
-_LATEX_NOISE = re.compile(r"\\left\b|\\right\b|\\[!,;()\[\]]|\\?\$")  # sizes, spaces, and the marks around maths
 
 
-def _unboxed(text: str) -> str:
-    r"""What the last \boxed{} holds, or else the whole text."""
-    _, box, rest = text.rpartition("\\boxed{")
-    if not box:
-        return text
-    depth = 1
-    for place, character in enumerate(rest):
-        depth += (character == "{") - (character == "}")
-        if depth == 0:
-            return rest[:place]
-    return text
-
-
-def _bare(text: str) -> str:
-    """A value without what LaTeX, Markdown or a sentence puts around it."""
-    text = _unboxed(text)
-    text = _LATEX_STYLE.sub(r"\1", text)
-    text = _LATEX_NOISE.sub("", text)
-    text = text.replace("{,}", ",").strip().removesuffix(".")
-    return text.strip("*`'\"“”‘’ \n") or text
-
-
-def _plain_number(text: str) -> float | None:
-    text = re.sub(r"[$€£¥₹]\s*", "", text)
-    text = text.strip().replace("−", "-").removesuffix(".")
-    if not _NUMBER.fullmatch(text):
-        return None
-    return float(text.replace(",", ""))
-
-
-def _fraction(text: str) -> float | None:
-    r"""Such as 1/2, -1 1/2 or \frac{1}{2}."""
-    text = _LATEX_FRACTION.sub(r" \1\2/\3\4", text)
-    parts = _FRACTION.fullmatch(text.strip().replace("−", "-"))
-    if not parts:
-        return None
-    above = _plain_number(parts["above"])
-    below = _plain_number(parts["below"])
-    if above is None or not below:
-        return None
-    size = float(parts["whole"] or 0) + above / below
-    return -size if parts["sign"] == "-" else size
+def _plain(text: str) -> str:
+    r"""Without the LaTeX that only decorates a plain value: \text{}, \$, {,}, a degree, and \frac of whole numbers."""
+    text = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r"\1", text.replace("{,}", ","))
+    text = re.sub(r"\\[dt]?frac *(?:\{(-?\d+)\}|(\d)) *(?:\{(\d+)\}|(\d))", r"\1\2/\3\4", _MIXED.sub(" ", text))
+    return re.sub(r"\\[!,;()\[\]]|\\(?=[$% ])|\^\{?\\circ\}?|°", "", text)
 
 
 def parse_number(text: str, paper: bool = False) -> float | None:
     """A lone number or fraction, which may be boxed, and carry a sign, thousands commas, a currency mark or a %."""
     if len(text) > _LONGEST_NUMBER:
         return None
-    if paper:
-        return _plain_number(text)
-    text = re.sub(r"(\\?%|°|\^\{?\\circ\}?)$", "", _bare(text))
-    number = _plain_number(text)
-    if number is None:
-        number = _fraction(text)
-    if number is None or not math.isfinite(number):
+    if not paper:
+        text = _plain(last_box(text) or text).strip().removesuffix(".").strip("$*`'\"“”‘’ \n").removesuffix("%")
+    text = re.sub(r"[$€£¥₹]\s*", "", text).strip().replace("−", "-").replace(" / ", "/").removesuffix(".")
+    if mixed := re.fullmatch(r"(-?)(\d+) (\d+)/(\d+)", text):
+        text = f"{mixed[1]}{int(mixed[2]) * int(mixed[4]) + int(mixed[3])}/{mixed[4]}"
+    if not re.fullmatch(NUMBER, text) or (paper and "/" in text):
         return None
-    return number
+    above, _, below = text.replace(",", "").partition("/")
+    number = float(above) / float(below or 1) if float(below or 1) else math.inf
+    return number if math.isfinite(number) else None
 
 
 def _is_rounded(text: str, number: float) -> bool:
     """Whether `text` is the number rounded, to two decimals or more and two significant digits or more."""
-    written = re.search(r"([\d,]*)\.(\d{2,})\D*$", _bare(text))
+    written = re.search(r"([\d,]*)\.(\d{2,})\D*$", text)
     value = parse_number(text)
-    if not written or value is None or "/" in text or "frac" in text:
+    if not written or value is None or "/" in text:
         return False
     whole, decimals = written.groups()
     significant = (whole + decimals).lstrip("0")
@@ -105,16 +74,11 @@ def _is_rounded(text: str, number: float) -> bool:
     return len(significant) >= 2 and abs(value - number) <= half_a_digit * (1 + 1e-9)
 
 
-def _choice(text: str, paper: bool) -> str:
-    if not paper:
-        text = re.sub(r"^[(\[]?(\w+)[)\]]\.?$", r"\1", _bare(text))  # (B), [B] or B), but not the interval (1, 2]
-    text = re.sub("['\"]", "", text)
-    return text.strip().removesuffix(".").lower()
-
-
 def same_value(found: str, reference: str, as_number: bool, paper: bool = False) -> bool:
+    if not as_number and paper:
+        return len({re.sub("['\"]", "", text).strip().removesuffix(".").lower() for text in (found, reference)}) == 1
     if not as_number:
-        return _choice(found, paper) == _choice(reference, paper)
+        return normalise(_plain(found).strip("$`")) == normalise(_plain(reference).strip("$`"))
     ours = parse_number(found, paper)
     theirs = parse_number(reference, paper)
     if ours is None or theirs is None:
@@ -128,18 +92,31 @@ def same_value(found: str, reference: str, as_number: bool, paper: bool = False)
 def checks_value(example: Example, args: Any) -> bool:
     """Whether the example is evaluated by its value. `args` needs `answer`, `program_seconds` and `paper_scoring`."""
     if args.answer is None:
-        return "value" in example.row
-    return args.answer in ("number", "choice", "python")
+        return example.kind in ("value", "maths") if example.kind else "value" in example.row
+    return args.answer != "text"
 
 
-def final_value(text: str, as_number: bool) -> str | None:
-    r"""The last \boxed{}; or what follows the last "the answer is" or ####; or else the last number."""
+def final_value(text: str, like: str) -> str | None:
+    r"""The last \boxed{}; or what follows the last "the answer is" or ####; or else the last number.
+
+    `like` is the reference, which says whether a number is sought, a letter, or anything.
+    """
     text = without_reasoning(text).strip()
+    as_number, as_letter = parse_number(like) is not None, re.fullmatch(r"\(?[A-Za-z]\)?", like)
     announced = list(_ANNOUNCEMENT.finditer(text))
     ending = text[announced[-1].end() :] if announced else text
     stated, *rest = re.split(r"(?<=[.!?]) (?=[A-Z])|\n", ending, maxsplit=1) if announced else [ending]
-    if "\\boxed{" in ending or ("\\boxed{" in text and not _IN_PROSE.search(stated)):
-        stated, rest = _unboxed(text), []
+    is_stated = announced and (_LETTER.match if as_letter else _IN_PROSE.search)(_plain(stated))
+    if (box := last_box(ending if is_stated else text)) is not None:
+        with_unit = re.fullmatch(
+            r"(?:[a-z] *= *)?(\S+?)(?: +[A-Za-z]{2}[A-Za-z ]*(?:\^\d)?)?", _plain(box).strip()[:200]
+        )
+        if as_number:  # No number is picked out of an expression.
+            return with_unit[1] if with_unit and parse_number(with_unit[1]) is not None else box
+        stated, rest = box, []
+    letter = _LETTER.match(_plain(stated)[:200]) if as_letter else None
+    if letter and (stated != text or not re.match(r"\w \w", text)):  # "A good one is..." states no letter.
+        return letter[1]
     if not as_number or parse_number(stated) is not None:
         return None if stated == text and "\n" in text else stated.strip() or None
     # "The answer is 3 + 15 = 18 eggs, for 2 days" has its value, but "Answer: She has 3 eggs. She buys 15..." goes on.
@@ -149,7 +126,7 @@ def final_value(text: str, as_number: bool) -> str | None:
 
 
 def _numbers_in(text: str) -> list[str]:
-    return _IN_PROSE.findall(_LATEX_FRACTION.sub(r" \1\2/\3\4", text.replace("{,}", ",")))
+    return _IN_PROSE.findall(_plain(text))
 
 
 def judge(prediction: Prediction, example: Example, args: Any) -> Prediction:
@@ -162,23 +139,28 @@ def judge(prediction: Prediction, example: Example, args: Any) -> Prediction:
         warn_once("the answers are programs, which only --answer python runs, so they get no accuracy")
         return Prediction(prediction.place, prediction.shown | {"not_run": True}, scores)
 
-    numeric = {
-        given: args.answer != "choice" and parse_number(given, paper) is not None for given in example.references
-    }
+    golds = [stated_value(given) or without_reasoning(given).strip() for given in example.references]
     if args.answer == "python":
         found = run_program(without_reasoning(text), args.program_seconds)
     elif paper:
         found = text.rpartition(COT_MARKER.strip())[2].strip()
     else:
-        found = final_value(text, all(numeric.values()))
-    right = found is not None and any(same_value(found, given, numeric[given], paper) for given in numeric)
+        found = final_value(text, like=golds[0])
+
+    def is_right(found: str, gold: str) -> bool:
+        as_number = args.answer != "choice" and parse_number(gold, paper) is not None
+        if example.kind == "maths" and not (as_number and parse_number(found) is not None):
+            return found == gold or same_latex(*(value.replace("$", "").rstrip(".") for value in (found, gold)))
+        return same_value(found, gold, as_number, paper)
+
+    right = found is not None and any(is_right(found, gold) for gold in golds)
     scores |= {"accuracy": 100.0 * right, "no_value": int(found is None)}  # ROUGE says nothing of a value.
     return Prediction(prediction.place, prediction.shown | {"value": found}, scores)
 
 
 def judge_all(predictions: Sequence[Prediction], examples: Sequence[Example], args: Any) -> list[Prediction]:
     """`judge` for each pair. Programs run in parallel."""
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1) if args.answer == "python" else 1) as pool:
         return list(pool.map(partial(judge, args=args), predictions, examples))
 
 

@@ -1,41 +1,26 @@
-"""The metrics of a text against its references: ROUGE, exact match and F1."""
+"""The metrics of a text against its references: ROUGE, exact match and F1; and those of a whole split."""
 
 import math
 import re
 import string
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from itertools import chain
 from operator import attrgetter
+from statistics import fmean
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ..data.batch import Example
-from ..data.chat_template import END_THINK, THINK
+from ..data.chat_template import END_THINK
 from ..data.layouts import COT_MARKER, GROUP_FIELDS
 from ..data.messages import without
+from ..data.tasks import as_json, normalise, without_reasoning, words
 from ..data.tokenizer import Tokens
 from ..distributed import gather
 from ..types import Row, Scores
-
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
-
-_PUNCTUATION = f"[{re.escape(string.punctuation)}]"
-_THOUSANDS_COMMA = r"(?<=\d),(?=\d{3}(?!\d))"
-_PART_OF_A_NUMBER = "|".join(
-    [
-        rf"(?<=\d){_PUNCTUATION}(?=\d)",  # 3.14, 1/2, 9:30
-        r"(?<![\w.])\.(?=\d)",  # .5
-        r"(?<![\w-])-(?=[$€£¥₹]?\.?\d)",  # -5, but not covid-19
-    ]
-)
-
-
-def words(text: str) -> list[str]:
-    """Split at spaces; but Chinese, Japanese, Thai and their like, which have none, by character."""
-    return re.findall(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+", text)
 
 
 def _any_script_words(text: str) -> list[str]:
@@ -70,15 +55,8 @@ def _f1(prediction: str, reference: str) -> float:
     return 2 * shared / max(1, ours.total() + theirs.total())
 
 
-def _normalise(text: str, paper: bool) -> str:
-    """Lower case, single spaces, and no punctuation but that which a number needs. The papers delete that too."""
-    if paper:
-        bare = re.sub(_PUNCTUATION, "", text)
-    else:
-        text = re.sub(_THOUSANDS_COMMA, "", text.replace("−", "-"))
-        bare = re.sub(f"({_PART_OF_A_NUMBER})|{_PUNCTUATION}", r"\1", text)
-        bare = bare.strip() or text  # The answers < and > are not the same.
-    return " ".join(bare.lower().split())
+def _as_in_the_papers(text: str) -> str:
+    return " ".join(re.sub(f"[{re.escape(string.punctuation)}]", "", text).lower().split())
 
 
 def score_text(prediction: str, references: Sequence[str], task: str = "", paper: bool = False) -> Scores:
@@ -87,15 +65,26 @@ def score_text(prediction: str, references: Sequence[str], task: str = "", paper
     if task in ("multirc", "record"):  # BiLD evaluates these two by rules of their own.
         references = "★".join(references).split("★")
     references = list(map(str.strip, references))
-    right = prediction in references
-    f1s = [_f1(prediction, reference) for reference in references]
+    tidy: Callable[[str], str] = _as_in_the_papers if paper else normalise
+    matches = tidy(prediction) in map(tidy, references)
+    tidy = str if paper or task in ("multirc", "record") else tidy
+    right = tidy(prediction) in map(tidy, references)
+    f1s = [_f1(tidy(prediction), tidy(reference)) for reference in references]
     f1 = sum(f1s) / len(f1s) if task == "record" and not right else max(f1s)
     if task == "multirc":
         lines = set(map(str.strip, prediction.splitlines())) - {""}
         right, f1 = lines == set(references), _f1(prediction, " ".join(references))
-    matches = _normalise(prediction, paper) in [_normalise(reference, paper) for reference in references]
     rouge_l = max(rouge(prediction, reference, paper=paper) for reference in references)
     return {"rougeL": 100.0 * rouge_l, "exact_match": 100.0 * matches, "accuracy": 100.0 * right, "f1": 100.0 * f1}
+
+
+def _same_json(ours: Any, theirs: Any) -> bool:
+    """Python's own equality takes true for 1."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(_same_json(ours[key], theirs[key]) for key in ours)
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(_same_json, ours, theirs))
+    return ours == theirs and isinstance(ours, bool) == isinstance(theirs, bool)
 
 
 class Prediction(NamedTuple):
@@ -111,13 +100,6 @@ def _after(marker: str | None, text: str) -> str:
     return text.rpartition(marker)[2]
 
 
-def without_reasoning(text: str) -> str:
-    """What follows the reasoning between <think> and </think>. If that never ends, there is no answer."""
-    if END_THINK not in text and text.lstrip().startswith(THINK):
-        return ""
-    return _after(END_THINK, text)
-
-
 def predict(example: Example, answer: Sequence[int], model: Tokens, seed: int) -> Prediction:
     """Decode an answer, and compute its metrics if the example has references."""
     hit_limit = len(answer) >= model.sampling_limit(example) and answer[-1] not in model.stop_ids
@@ -129,6 +111,8 @@ def predict(example: Example, answer: Sequence[int], model: Tokens, seed: int) -
     references = [_after(marker, reference) for reference in example.references]
     shown = {"prompt": example.text, "prediction": text, "references": references, "seed": seed}
     shown |= {name: str(example.row[name]).strip() for name in GROUP_FIELDS if name in example.row}
+    if example.columns:
+        shown["columns"] = example.columns
 
     scores: Scores = {}
     if references:
@@ -136,6 +120,10 @@ def predict(example: Example, answer: Sequence[int], model: Tokens, seed: int) -
         if example.row.get("value"):
             text = _after(COT_MARKER.strip(), text)
         scores = score_text(text.strip(), references, example.row.get("task_name", ""), model.args.paper_scoring)
+        if example.kind == "json" and not model.args.paper_scoring:
+            found = as_json(text)
+            is_equal = found is not None and any(_same_json(found, as_json(one)) for one in references)
+            scores["accuracy"] = scores["exact_match"] = 100.0 * is_equal
     scores["length"] = sum(token not in model.stop_ids for token in answer)
     scores["hit_limit"] = int(hit_limit)
     return Prediction(example.place, shown, scores)
@@ -160,3 +148,37 @@ def mean_scores(predictions: Sequence[Prediction]) -> Scores:
             for name, value in scores.items():
                 values[name + group].append(value)
     return {name: math.fsum(values[name]) / len(values[name]) for name in sorted(values)}
+
+
+def pass_at_k(predictions: Sequence[Prediction]) -> Scores:
+    """The share of the rows that any of the k seeds gets right."""
+    by_row = defaultdict(list)
+    for place, _, scores in predictions:
+        if "accuracy" in scores:
+            by_row[place].append(scores["accuracy"])
+    k = max(map(len, by_row.values()), default=0)
+    return {f"pass@{k}": fmean(map(max, by_row.values()))} if k > 1 else {}
+
+
+def class_scores(predictions: Sequence[Prediction], classes: Iterable[str]) -> Scores:
+    """Macro-F1 over the references' classes, the commonest one's share, and the share of answers that are no class."""
+    pairs = []
+    for _, shown, scores in predictions:
+        if "accuracy" in scores:
+            right = normalise(without_reasoning(shown["references"][0]))
+            pairs.append((right, right if scores["accuracy"] else normalise(said(shown))))
+    if not pairs:
+        return {}
+    true, predicted = map(Counter, zip(*pairs, strict=True))
+    hits = Counter(right for right, ours in pairs if right == ours)
+    known = {*true, *map(normalise, classes)}
+    return {
+        "macro_f1": 100 * fmean(2 * hits[name] / (true[name] + predicted[name]) for name in true),
+        "majority": 100 * max(true.values()) / len(pairs),
+        "no_class": 100 * fmean(ours not in known for _, ours in pairs),
+    }
+
+
+def said(shown: Row) -> str:
+    """A prediction's answer: its final value if it has one, and never its reasoning."""
+    return shown.get("value") or without_reasoning(shown.get("prediction", ""))

@@ -103,6 +103,9 @@ class Network(nn.Module):
         """The name of the layer that each module of `tuning` changes."""
         return [getattr(module, "target", "") for module in self.tuning]
 
+    def added_weights(self) -> dict[str, Tensor]:
+        return {key: weight.data for key, weight in self.named_parameters() if not key.startswith("hf.")}
+
     def weights_that_may_idle(self) -> set[Tensor]:
         """The trained weights of experts that are modules of their own, and get a gradient only if a token comes."""
         found: set[Tensor] = set()

@@ -4,28 +4,35 @@ import copy
 import os
 import re
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
-from ..data.tokenizer import Tokens, at_commit
-from ..disk import read_json
+from ..data.tokenizer import Tokens
+from ..disk import read_json, read_stored
 from ..distributed import say, warn
 from ..errors import Mistake, blame
 from ..flags import UNLIMITED, Args, TuneArgs
+from ..hub import TUNING_FLAGS, TUNING_WEIGHTS, adapters_in, at_commit, find_file, lineage, read_files, stored_tuning
+from ..migrate import stored_names
 from ..tuning.modes import check_flags, prompt_length, tune
 from ..tuning.peft_format import merge_adapter
 from ..tuning.projections import in_tower
 from ..types import Row
 from .forward import Network
 from .fusion import cast_experts, fuse_operators
-from .save import DTYPES, PROCESSOR_FILES, adapters_in, find_file, lineage, load_tuning, stored_tuning, tuning_of
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_SAVED_FILES = ["config.json", "generation_config.json"]
+_SAVED_FILES += ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
 
 
 def compute_dtype(name: str) -> torch.dtype:
@@ -41,28 +48,45 @@ def compute_dtype(name: str) -> torch.dtype:
 # --- Before any weights are read ---
 
 
-def locate(name: str, args: Args) -> tuple[Any, str, str]:
-    """A model's config, where its pretrained weights are, and where its tokenizer is. It settles their commits."""
+@dataclass(frozen=True)
+class Source:
+    """What a model's name stood for when it was first read."""
+
+    name: str
+    revision: tuple[str, str | None]  # the name's repository or folder, and any commit
+    base: str  # where the pretrained weights are
+    own: str  # where the tokenizer is
+    is_adapter: bool
+    config: Any
+    tuning: TuneArgs  # the flags of a stored tuning, or else the command's
+    files: dict[str, bytes]  # of the base, to be saved with new weights
+
+
+def locate(name: str, args: Args, trained: bool = False) -> Source:
+    if Path(name, "step.json").exists():
+        raise Mistake(f"{name} is a checkpoint, for resuming. Give best/ or final/, or save models with --keep-models")
     with blame(f"can't load the model {name}", Exception):
-        *over, base = lineage(name, args.commits)
+        *over, base = lineage(name)
+        files = read_files(base, _SAVED_FILES)
         config = _read_config(base, args)
-        own = next((source for source in over if find_file(source, "tokenizer_config.json", args.commits)), base)
-    if args.tokenizer:
-        with suppress(OSError):  # Loading it will say what is wrong.
-            find_file(args.tokenizer, "tokenizer_config.json", args.commits)
-    return config, base, own
+        own = next((source for source in over if find_file(source, "tokenizer_config.json")), base)
+        tuning = stored_tuning(name) or (args if trained else TuneArgs())
+        source = Source(name, at_commit(name), base, own, bool(adapters_in(name)), config, tuning, files)
+    is_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    if config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder:
+        raise Mistake(f"{name} is an encoder, and encoders are not supported. Take a decoder or an encoder-decoder")
+    return source
 
 
 def _read_config(name: str, args: Args) -> Any:
     """It has a `quantization_config` only if the weights are in a format that we can dequantise."""
-    find_file(name, "config.json", args.commits)
-    source, revision = at_commit(name, args.commits)
+    source, revision = at_commit(name)
     config = transformers.AutoConfig.from_pretrained(
         source, revision=revision, trust_remote_code=args.trust_remote_code
     )
     settings = vars(config.get_text_config()).pop("quantization_config", None)
     settings = vars(config).pop("quantization_config", None) or settings
-    if not settings and (apart := find_file(name, "hf_quant_config.json", args.commits)):
+    if not settings and (apart := find_file(name, "hf_quant_config.json")):
         settings = {"quant_method": "modelopt"} | read_json(apart)["quantization"]
     if settings:
         config.quantization_config = _dequantisable(settings)
@@ -80,9 +104,9 @@ def _dequantisable(settings: Row) -> Row:
     raise Mistake(f"it is quantised with {kind or settings}, and we read only FP8 and MXFP4. Use the unquantised model")
 
 
-def check(model: Tokens, config: Any) -> None:
+def check(model: Tokens, source: Source) -> None:
     """Refuse what the flags and the config show to be wrong."""
-    args = model.args
+    args, config = model.args, source.config
     if config.is_encoder_decoder and not model.seq2seq:
         raise Mistake("this script trains decoder-only models. For an encoder-decoder use seq2seq_ft.py")
     if model.seq2seq and not config.is_encoder_decoder:
@@ -95,24 +119,23 @@ def check(model: Tokens, config: Any) -> None:
     config = config.get_text_config()
     if not hasattr(config, "vocab_size"):
         raise Mistake(f"a {config.model_type} model doesn't write text from text")
-    if len(model.tokenizer) > config.vocab_size:
+    if max(model.tokenizer.vocab_size, model.end_of_turn + 1) > config.vocab_size:
         raise Mistake(f"the tokenizer has {len(model.tokenizer)} tokens, the model only {config.vocab_size}")
 
     if model.trained:
-        check_flags(args, tuning_of(model.name, args, trained=True))
+        check_flags(args, source.tuning)
     if model.trained and model.seq2seq and getattr(config, "output_router_logits", False):
         raise Mistake(
             "an encoder-decoder's balancing loss can't be trained; turn output_router_logits off in its config"
         )
 
 
-def length_limits(model: Tokens, config: Any, prefix_length: int) -> tuple[int, int]:
+def length_limits(source: Source, prefix_length: int) -> tuple[int, int]:
     """The tokens that a row may have beside any soft prompt, and the length from which it must share no pass.
 
     LongRoPE changes the scale of all positions in a pass once one row in it is long.
     """
-    config = config.get_text_config()
-    tuning = tuning_of(model.name, model.args, model.trained)
+    config, tuning = source.config.get_text_config(), source.tuning
     soft = prefix_length + max(prompt_length(tuning), tuning.tune_decoder_size)
     positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
     if 0 < positions <= soft + 1:
@@ -123,10 +146,10 @@ def length_limits(model: Tokens, config: Any, prefix_length: int) -> tuple[int, 
     return positions - soft if positions > 0 else UNLIMITED, alone_from
 
 
-def sketch_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
+def sketch_network(source: Source, model: Tokens, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
     """What `build_network` would give, on the meta device and from the config alone, so that it can be counted."""
-    hf = _on_meta_device(config, torch.float32 if trained or fp32 else dtype, model.args)
-    tuning = tuning_of(name, model.args, trained)
+    name, tuning = source.name, source.tuning
+    hf = on_meta_device(source.config, torch.float32 if trained or fp32 else dtype, model.args)
     with torch.device("meta"):
         net, gaps = _assemble(hf, tuning, model, dtype, trained, fp32)
     if not trained:
@@ -141,21 +164,26 @@ def sketch_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, tr
 # --- Reading ---
 
 
-def build_network(name: str, model: Tokens, config: Any, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
+def build_network(source: Source, model: Tokens, dtype: torch.dtype, trained: bool, fp32: bool) -> Network:
     """Trained weights are in float32. Frozen matrices are in `dtype`, the computation's, unless `fp32` is asked for."""
-    sketch = sketch_network(name, model, config, dtype, trained, fp32)  # so that a refusal comes before the long wait
+    sketch = sketch_network(source, model, dtype, trained, fp32)  # so that a refusal comes before the long wait
     _check_room(sketch)
-    hf = read(name, torch.float32 if trained or fp32 else dtype, model.args)
+    hf = read(source, torch.float32 if trained or fp32 else dtype, model.args)
     fuse_operators(hf)
     for key, weight in hf.named_parameters():  # Reading thaws what the model froze.
         weight.requires_grad = sketch.hf.get_parameter(key).requires_grad
 
-    net, _ = _assemble(hf, tuning_of(name, model.args, trained), model, dtype, trained, fp32)
-    if stored_tuning(name):
-        load_tuning(net, name)
+    net, _ = _assemble(hf, source.tuning, model, dtype, trained, fp32)
+    if stored_tuning(source.name):
+        _load_tuning(net, source)
     net.can_end_turn = not trained or _tells_apart(hf, model.end_of_turn)
     if not net.can_end_turn and not _tells_apart(hf, model.tokenizer.eos_token_id):
         raise Mistake(f"--tune {model.args.tune} leaves its head frozen, which knows no stop token; use --tune full")
+    for token in model.learnt_tokens if trained else ():
+        if token not in model.stop_ids and not _tells_apart(hf, token):
+            problem = f"--tune {model.args.tune} leaves its head frozen, which can't tell the answers' token"
+            raise Mistake(f"{problem} {model.tokenizer.decode(token)} from other new ones; use --tune full")
+    config = source.config
     net.stored_dtype = torch.bfloat16 if _quantisation(config) else config.dtype or config.get_text_config().dtype
     if net.seq2seq:
         net.start_token = _start_token(hf, model.tokenizer)
@@ -184,6 +212,17 @@ def _assemble(
     net.has_dropout = any(getattr(module, key) for module, key in _dropouts(net))
     net.autocasts = trained or fp32 or tuning.tune != "full"
     return net.eval(), gaps
+
+
+def _load_tuning(net: Network, source: Source) -> None:
+    """Fill in the weights that `tune` has added."""
+    with blame(f"can't read {TUNING_WEIGHTS}", Exception):
+        tensors = load_file(Path(source.name, TUNING_WEIGHTS))
+        version = read_stored(Path(source.name, TUNING_FLAGS))["format_version"]
+        names = stored_names(version, net.added_weights(), tensors, net.tuning_targets(), source.tuning.tune)
+        if tensors.keys() != set(names.values()):
+            raise Mistake(f"its tensors are not those that {TUNING_FLAGS} describes")
+        net.load_state_dict({key: tensors[stored] for key, stored in names.items()}, strict=False)
 
 
 def _is_trained(key: str, weight: Tensor, mode: str) -> bool:
@@ -239,7 +278,7 @@ def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _on_meta_device(config: Any, dtype: torch.dtype, args: Args) -> Any:
+def on_meta_device(config: Any, dtype: torch.dtype, args: Args) -> Any:
     """The model on the meta device. Unlike one that is read from files, it shows which weights it means to freeze."""
     with blame("transformers can't build it", Exception), torch.device("meta"):
         try:
@@ -250,51 +289,36 @@ def _on_meta_device(config: Any, dtype: torch.dtype, args: Args) -> Any:
     raise Mistake(f"a {config.model_type} model doesn't write text from text")
 
 
-def import_code(name: str, args: Args) -> None:
-    """By building a model, transformers imports any classes of its own, and learns which outputs it can give."""
-    config, _, _ = locate(name, args)
-    _on_meta_device(config, torch.float32, args)
-
-
-def read(name: str, dtype: torch.dtype | str, args: Args) -> Any:
+def read(source: Source, dtype: torch.dtype | str, args: Args) -> Any:
     """transformers' model with all its weights, dequantised, and with any peft adapters merged in."""
-    config, base, _ = locate(name, args)
-    source, revision = at_commit(base, args.commits)
+    name, config = source.name, source.config
+    base, revision = at_commit(source.base)
     options = _options(config, dtype, args) | {"revision": revision, "use_kernels": False}
     method = _quantisation(config)
     if method:
         options |= {"config": config, "quantization_config": _DEQUANTISERS[method](dequantize=True)}
     if method == "fp8":
         options["key_mapping"] = {r"\.weight_scale$": ".weight_scale_inv"}
-    hf = _read_whole(_auto_class(config), name, source, options)
+    hf = _read_whole(_auto_class(config), name, base, options)
     if method:
         hf._weight_conversions = None  # Otherwise transformers saves these weights under the quantised ones' names.
         for weight in hf.parameters():
             if weight.dtype == torch.bfloat16 and dtype != "auto":  # Dequantising gives it, whatever was asked for.
                 weight.data = weight.data.to(dtype)
-    for adapter, weights in reversed(adapters_in(name, args.commits)):
+    for adapter, weights in reversed(adapters_in(name)):
         merge_adapter(hf, adapter, weights)
-    for file in PROCESSOR_FILES:  # Saving will need them, and the Hub may be out of reach by then.
-        find_file(base, file, args.commits)
     return hf
 
 
 def _read_whole(kind: Any, name: str, source: str, options: Row) -> Any:
     """Refuse a checkpoint that lacks a weight, or has one inside the model that nothing reads. Name the others."""
-    unread: set[str] = set()
-    excuse = transformers.PreTrainedModel._adjust_missing_and_unexpected_keys
-
-    def note_and_excuse(hf: Any, report: Any) -> None:  # A class lists what it may drop, and the report omits those.
-        unread.update(key for key in report.unexpected_keys if not re.search(_NO_WEIGHTS, key))
-        excuse(hf, report)
-
-    noting = patch.object(transformers.PreTrainedModel, excuse.__name__, note_and_excuse)
-    with blame("can't load the weights", Exception), noting:
+    with blame("can't load the weights", Exception):
         hf, report = kind.from_pretrained(source, output_loading_info=True, **options)
     if report["missing_keys"]:
         raise Mistake(f"it lacks a language model's weights, such as {min(report['missing_keys'])}")
     parts = {key for module in (hf, hf.base_model) for key, _ in module.named_children()}
-    inside = [key for key in unread.intersection(report["unexpected_keys"]) if key.partition(".")[0] in parts]
+    unread = [key for key in report["unexpected_keys"] if not re.search(_NO_WEIGHTS, key)]
+    inside = [key for key in unread if key.partition(".")[0] in parts]
     if inside:
         raise Mistake(
             f"{type(hf).__name__} doesn't read {len(inside)} of its tensors, such as {min(inside)}, so it would not be "

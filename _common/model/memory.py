@@ -1,7 +1,9 @@
 """The peak memory of one GPU, from shapes and lengths alone. One formula sets the micro-batch and answers --check."""
 
 import math
+import os
 import re
+import resource
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +15,8 @@ import torch
 from transformers import DynamicCache
 
 from ..data.splits import Data
-from ..distributed import device, say, world_size
+from ..distributed import device, say, stop, world_size
+from ..errors import Mistake
 from ..flags import Args, as_command_line
 from .chunked_logits import CHUNK_LOGITS
 from .load import compute_dtype
@@ -90,6 +93,14 @@ def rows_per_wave(config: Any, dtype: torch.dtype, positions: int, rows: int, fr
     room = 0.9 * free - PREFILL_TOKENS * passing_bytes_per_token(config, dtype)
     most = max(1, room // decoding_bytes_per_row(config, dtype, positions))
     return math.ceil(rows / math.ceil(rows / most))
+
+
+def scores_bytes(config: Any, tokens: float, layers: int) -> float:
+    """Attention that adds a bias, as T5's and BLOOM's does, holds a score for every two tokens of a row."""
+    config = config.get_text_config()
+    has_bias = hasattr(config, "relative_attention_num_buckets") or getattr(config, "alibi", False)
+    has_bias |= config.model_type in ("bloom", "mpt")
+    return has_bias * (3 + 2 * layers) * _first(config, "num_attention_heads", default=1) * tokens**2 * 4
 
 
 def activation_bytes_per_token(config: Any, dtype: torch.dtype, trained: bool, args: Args) -> int:
@@ -211,7 +222,8 @@ class Plan:
     def _tokens_of(self, rows: int) -> float:
         """In an unusually long draw of so many rows."""
         lengths = self.prompts + self.answers
-        return min(rows * lengths.max(), rows * lengths.mean() + 3 * math.sqrt(rows) * lengths.std())
+        usual = min(rows * lengths.max(), rows * lengths.mean() + 3 * math.sqrt(rows) * lengths.std())
+        return max(usual, lengths.max())
 
     @property
     def tokens(self) -> float:
@@ -221,7 +233,7 @@ class Plan:
             most = max(self.budget, lengths.max())
         else:
             rows = (self.args.micro_batch_size or 8) * (1 + self.pairs)
-            most = rows * np.quantile(lengths, 1 - min(1, rows / self.rows) / 4)
+            most = max(lengths.max(), rows * np.quantile(lengths, 1 - min(1, rows / self.rows) / 4))
         return min(most, self._tokens_of(self.rows))
 
     def peak(self) -> Bytes:
@@ -273,6 +285,8 @@ class Plan:
             args = args.changed(activation_checkpointing=True)
         kept = activation_bytes_per_token(model.config, self.dtype, model.trained, args)
         needed = _bytes(activations=tokens * (kept + passing_bytes_per_token(model.config, self.dtype)))
+        layers = 1 if args.activation_checkpointing else _sizes(model.config).depth
+        needed += _bytes(activations=scores_bytes(model.config, (self.prompts + self.answers).max(), layers))
         if size == 2 and not self.sharded:  # autocast's copies
             needed += _bytes(
                 weights=size * (shape.table * shape.whole if args.activation_checkpointing else shape.trained)
@@ -339,17 +353,19 @@ def _advice(plan: Plan) -> str:
 def estimate_memory(
     data: Data, *models: Any, samples: bool = False, teacher_samples: bool = False, pairs: bool = False
 ) -> None:
-    """Under --check, print a GPU's peak under DDP and FSDP, and which flag to change. The trained model comes first.
+    """Refuse a row that can't fit. Under --check, print a GPU's peak under DDP and FSDP, and which flag to change.
 
-    `samples` says that the run samples its answers, `teacher_samples` that the second model samples too, and `pairs`
-    that the batch flags count pairs of examples.
+    The trained model comes first. `samples` says that it samples its answers, `teacher_samples` that the second model
+    samples too, and `pairs` that the batch flags count pairs of examples.
     """
-    if not data.train or not models[0].args.check:
-        return
     args = models[0].args
+    if not args.check:
+        _refuse_a_row_that_cannot_fit(data, models)
+    if not data.train or not args.check:
+        return
     samples = samples or teacher_samples
-    places = np.linspace(0, len(data.train) - 1, min(len(data.train), 2000), dtype=int)
-    examples = [data.train[place] for place in places]
+    longest = int((data.train.column("prompt_tokens") + data.train.column("answer_tokens")).argmax())
+    examples = [*data.train.spread(2000), data.train[longest]]
     prompts = np.array([len(example.prompt) for example in examples])
     answers = np.array([models[0].sampling_limit(example) if samples else len(example.answer) for example in examples])
     scores = bool(data.dev or data.tests)
@@ -364,3 +380,26 @@ def estimate_memory(
     worst = ", if every answer reaches the sampling limit" if samples else ""
     say(f"  A micro-batch has up to {plan.tokens:,.0f} tokens{worst}. {1 - _USABLE:.0%} of a GPU should stay free.")
     say(f"  {_advice(plan)}\n")
+    if not plan.fits():
+        stop("the run would not fit, by --check's estimate.", status=1)
+
+
+def _refuse_a_row_that_cannot_fit(data: Data, models: Sequence[Any]) -> None:
+    """Even alone in its pass, with activation checkpointing. Otherwise the run would fail when it got to that row."""
+    if device().type == "cuda":
+        memory = torch.cuda.get_device_properties(device()).total_memory
+    else:
+        caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+        memory = min(cap for cap in (*caps, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) if cap > 0)
+    for name, split in {"train": data.train, "dev": data.dev, **data.tests}.items():
+        if not split or split.is_resumed:
+            continue
+        lengths = split.column("prompt_tokens") + split.column("answer_tokens")
+        for model in models:
+            args = model.args.changed(activation_checkpointing=True)
+            linear = activation_bytes_per_token(model.config, model.dtype, model.trained, args)
+            needed = lengths.max() * linear + scores_bytes(model.config, float(lengths.max()), layers=1)
+            if needed > _USABLE * memory:
+                row = f"row {split.column('row')[lengths.argmax()] + 1:,} of {name} has {lengths.max():,} tokens"
+                problem = f"which take {needed / _GIB:,.0f} GiB in {model.name}, and there are {memory / _GIB:,.0f}"
+                raise Mistake(f"{row}, {problem}. Shorten it, or give --max-prompt-length and --max-new-tokens")

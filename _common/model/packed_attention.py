@@ -7,6 +7,7 @@ attention sinks `s_aux`.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any
 
@@ -102,6 +103,24 @@ def _shared_indices(rows: Sequence[list[int]]) -> list[int]:
     return indices
 
 
+def _in_groups(lengths: Sequence[int]) -> list[list[int]]:
+    """Without flash attention, short rows share a call, which costs more than their arithmetic."""
+    groups: list[list[int]] = []
+    for length in lengths:
+        if not groups or sum(groups[-1]) + length > 128:
+            groups.append([])
+        groups[-1].append(length)
+    return groups
+
+
+def _mask(lengths: list[int], window: int | None) -> Tensor | None:
+    """What each token of these rows attends to, unless that is everything before it."""
+    if len(lengths) == 1 and lengths[0] <= (window or lengths[0]):
+        return None
+    row = to_device(np.repeat(np.arange(len(lengths)), lengths))
+    return (row[:, None] == row).tril().triu(1 - (window or len(row)))
+
+
 class PackedRows:
     """Rows laid end to end, as a batch of one. Each attends only to itself.
 
@@ -111,6 +130,8 @@ class PackedRows:
     def __init__(self, rows: Sequence[list[int]], share: bool, use_flash: bool) -> None:
         self.lengths = [len(row) for row in rows]
         self._use_flash = use_flash
+        self._groups = _in_groups(self.lengths)
+        self._masks: dict[int | None, list[Tensor | None]] = {}  # of the groups, by a layer's window
         self.flash_served = False  # any layer so far
         ids = np.fromiter(chain(*rows), np.int64)
         positions = np.concatenate([np.arange(length) for length in self.lengths])
@@ -145,15 +166,10 @@ class PackedRows:
             return flash(q, k, v, (self.starts, self.starts), (longest, longest), options)[None]
 
         window = options.get("sliding_window")
-        q_rows, k_rows, v_rows = (x.split(self.lengths, 2) for x in (q, k, v))
-        outputs = []
-        for row, length in enumerate(self.lengths):
-            mask = None
-            if window and length > window:
-                mask = torch.ones(length, length, dtype=torch.bool, device=q.device)
-                mask = mask.tril().triu(1 - window)
-            outputs.append(attention(q_rows[row], k_rows[row], v_rows[row], mask, options))
-        return torch.cat(outputs, 1)
+        if window not in self._masks:
+            self._masks[window] = [_mask(lengths, window) for lengths in self._groups]
+        parts = (x.split(list(map(sum, self._groups)), 2) for x in (q, k, v))
+        return torch.cat(list(map(partial(attention, options=options), *parts, self._masks[window])), 1)
 
 
 @torch.compiler.disable  # The compiler would specialise on the rows' number and lengths.

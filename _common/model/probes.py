@@ -203,14 +203,15 @@ def check_layers(net: Network, packed: bool) -> None:
 
 @torch.enable_grad()
 def embedding_gradient(net: Network, logits: Callable[[], Tensor]) -> Tensor:
-    """The gradient of a likelihood with respect to the embeddings of ids up to 7, which crosses every layer."""
+    """The gradient of a likelihood with respect to the probes' embeddings, which crosses every layer."""
     embeddings = net.hf.get_input_embeddings()
+    first = len(embeddings.weight) // 16  # The lowest ids may be untrained, and their gradients are then all rounding.
     nudges = torch.zeros(8, embeddings.weight.shape[1], device=device(), requires_grad=True)
 
     def nudge(_: nn.Module, ids: tuple[Tensor], embedded: Tensor) -> Tensor:
-        return embedded + nudges[ids[0]].to(embedded.dtype)
+        return embedded + nudges[ids[0] - first].to(embedded.dtype)
 
-    with embeddings.register_forward_hook(nudge):
+    with embeddings.register_forward_pre_hook(lambda _, ids: ids[0] + first), embeddings.register_forward_hook(nudge):
         likelihood = logits().float().log_softmax(-1).diagonal()
     (gradient,) = torch.autograd.grad(likelihood.mean() / 4, nudges)  # Small enough not to overflow in fp16.
     return gradient.view(1, -1)

@@ -5,7 +5,7 @@ import math
 import pickle
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -21,8 +21,7 @@ from tqdm import tqdm
 from ..disk import FORMAT_VERSION, read_json, read_stored, write_json
 from ..distributed import gather, patient_group, rank, warn, world_size
 from ..errors import Mistake, blame
-from ..flags import Args, RunArgs
-from ..migrate import names_in_format_1
+from ..flags import RunArgs
 from ..types import Row
 from .folder import UNREADABLE, checksums, matches, remove, replacing, set_aside
 from .log import Log
@@ -177,7 +176,7 @@ class Checkpoints:
         self._root = out / "checkpoints"
         self._log = log
 
-    def save(self, step: int, training: TrainingState, state: Row, weights_only: bool = False) -> None:
+    def save(self, step: int, training: TrainingState, state: Row, weights_only: bool, is_evaluated: bool) -> None:
         """`state` is the script's own, which may differ between ranks."""
         check_storable(training, state)
         tensors, optimizers = training.split(with_optimizers=not weights_only)
@@ -193,6 +192,7 @@ class Checkpoints:
                 "scaler": training.scaler.state_dict(),
                 "metrics_bytes": self._log.size(),
                 "weights_only": weights_only,
+                "evaluation_is_due": not is_evaluated,
                 "checksums": sums | checksums(folder, ".metadata") | checksums(folder, "state.json"),
             }
             write_json(folder / "step.json", record)
@@ -203,15 +203,14 @@ class Checkpoints:
             for part in gather(own, patient=True):
                 sums.update(part)
 
-    def load(self, step: int, training: TrainingState, state: Row, targets: Sequence[str], args: Args) -> None:
-        """`targets` are the trained model's `tuning_targets`."""
+    def load(self, step: int, training: TrainingState, state: Row, stored_names: Callable[..., dict[str, str]]) -> bool:
+        """Returns whether the step's evaluation is still due."""
         folder = self._root / f"step-{step}"
         with blame(f"can't resume from {folder}"):
             record = read_stored(folder / "step.json")
             reader = _Reader(folder)
             stored = reader.index.state_dict_metadata
-            if record["format_version"] < 3 and args.upgraded["row_format"] == 1:
-                training = training.renamed(names_in_format_1(training.weights, stored, targets, args.tune))
+            training = training.renamed(stored_names(record["format_version"], training.weights, stored))
             _load_tensors(training.make_room(stored), reader)
             if record["scaler"]:
                 training.scaler.load_state_dict(record["scaler"])
@@ -220,6 +219,7 @@ class Checkpoints:
                 training.restore(others["optimizers"])
                 state.clear()
                 state.update(_own_state(others["ranks"]))
+        return bool(record.get("evaluation_is_due"))
 
     # --- On rank 0 ---
 

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import date
@@ -18,9 +19,10 @@ import transformers
 from torch import Tensor
 
 from .. import migrate
+from ..data.messages import without
 from ..data.splits import Data
-from ..disk import FORMAT_VERSION, write_json
-from ..distributed import say, warn
+from ..disk import FORMAT_VERSION, write_bytes, write_json
+from ..distributed import warn
 from ..errors import Mistake
 from ..flags import Args, declared_flags, option
 from ..types import Row
@@ -44,22 +46,19 @@ def copy_of(entry: Row, out: Path) -> Path:
     return out / "code" / entry["sha256"][:8] / entry["file"]
 
 
-def find_code(script: str, args: Args, caller: str | None) -> Code | None:
-    """The file that was launched, that made the run or that declares its flags. A notebook has none."""
+def find_code(script: str, args: Args) -> Code | None:
+    """The file that starts the run, or else that declares its flags. A notebook has neither."""
     found = []
-    for file in filter(None, [getattr(args, "launched_by", None), caller, _declaring_file(type(args))]):
-        with suppress(OSError):
-            found.append(Code(Path(file).name, Path(file).read_bytes()))
+    for module in ("__main__", type(args).__module__):
+        with suppress(KeyError, AttributeError, TypeError, OSError):
+            path = Path(sys.modules[module].__file__)  # type: ignore[arg-type]
+            code = Code(path.name, path.read_bytes())
+            declares = module == type(args).__module__ and "_common." not in module
+            if declares or re.search(rb"\b(launch|Run)\(", code.text):
+                found.append(code)
     # A fork may import either `main` or `Args` from its script. Then the other file is the fork.
     forks = [code for code in found if code.name != f"{script}.py"]
     return next(iter(forks + found), None)
-
-
-def _declaring_file(kind: type) -> str | None:
-    names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-    if kind is Args or names.get(kind.__name__) is not kind:
-        return None
-    return names.get("__file__")
 
 
 class Source(Protocol):
@@ -77,25 +76,25 @@ class Config:
 
     def __init__(self, script: str, args: Args, code: Code | None) -> None:
         self.script = script
-        self.flags = _as_json(asdict(args))
+        self.flags = _as_json(without(asdict(args), "given") | {"max_new_tokens": args.max_answer_length})
+        self.stored: Row = {}  # stays empty until the run has made progress that a change could spoil
         self._args = args
         self._code = code
         self._defaults = _as_json({name: getattr(type(args), name, None) for name in self.flags})
         self._binding = [name for name, about in declared_flags(type(args)).items() if not about["free"]]
-        self._old_flags = migrate.as_meant_before(script, args, self.flags)
-        self._stored: Row = {}  # stays empty until the run has made progress that a change could spoil
         self._date = ""
 
     def default_folder(self) -> Path:
         """Named for the file that runs and its flags, unless an earlier release began this command elsewhere."""
-        old_defaults = self._defaults | migrate.old_defaults(self.script, type(self._args))
-        old = self._folder(self.script, self._old_flags, old_defaults)
         file = self._code.name if self._code else f"{self.script}.py"
-        with suppress(Mistake):
-            config = read_config(old)
-            is_old = config and (config["format_version"] < FORMAT_VERSION or "upgraded" in config)
-            if is_old and has_begun(old) and all(entry["file"] == file for entry in config.get("code", [])[:1]):
-                return old
+        for version, name in ((3, Path(file).stem), (2, self.script)):
+            flags, defaults = migrate.earlier_flags(version, self.script, self._args)
+            old = self._folder(name, self.flags | flags, self._defaults | defaults)
+            with suppress(Mistake):
+                config = read_config(old)
+                is_old = config and (config["format_version"] < FORMAT_VERSION or "converted" in config)
+                if is_old and has_begun(old) and all(entry["file"] == file for entry in config.get("code", [])[:1]):
+                    return old
         return self._folder(Path(file).stem, self.flags, self._defaults)
 
     def _folder(self, name: str, flags: Row, defaults: Row) -> Path:
@@ -105,38 +104,37 @@ class Config:
 
     # --- Flags ---
 
-    def settle(self, out: Path) -> Row:
-        """Check the flags against the folder's. Returns what the run itself decides, to be set in the arguments."""
+    def settle(self, out: Path) -> tuple[Row, Row]:
+        """Check the flags against the folder's. Returns the flags that the run fills in, and its models' commits.
+
+        A flag that the command leaves out keeps the value that the run began with, whatever its default is now.
+        """
         config = read_config(out)
-        if has_begun(out):
-            self._stored = config
-        self._date = self._stored.get("date") or self.flags["template_date"] or date.today().isoformat()
-        commits = {} if is_finished(out) else dict(self._stored.get("commits", {}))
-        settled: Row = {"template_date": self._date, "commits": commits}
-        if not self._stored:
-            return settled
+        self._date = self.flags["template_date"] or date.today().isoformat()
+        if not has_begun(out):
+            for name, needed in self._args.idle_flags().items():
+                if name in self._args.given and self.flags[name] != self._defaults[name]:
+                    raise Mistake(f"{option(name)} would do nothing without {needed}")
+            return {"template_date": self._date}, {}
         if config["script"] != self.script:
             raise Mistake(f"it is a run of {config['script']}.py; choose another")
-        self._check_code(out)
-        now = dict(self.flags)
-        if config["format_version"] < FORMAT_VERSION:
-            self._stored = migrate.upgrade(config, out, self._args) | {"data": {}}
-        before = self._defaults | self._stored["flags"] | {"template_date": self._date}
-        if "upgraded" in self._stored:
-            say(f"{out} was begun by an earlier release. It keeps its flags, and reads its rows by today's rules.")
-            own = {"eval_temperature", "paper_scoring"}.intersection(now).difference(self._args.given)
-            now = self._old_flags | {name: before[name] for name in own}
-            settled |= {name: value for name, value in now.items() if value != self.flags[name]}
-            settled["upgraded"] = self._stored["upgraded"]
-        now["template_date"] = now["template_date"] or self._date
-        changed = [name for name in self._binding if before[name] != now[name]]
+        self._check_code(config, out)
+        self.stored = stored = migrate.convert(config, out, self._args, self.flags)
+        self._date = stored.get("date") or self._date
+        before = self._defaults | stored["flags"] | {"template_date": self._date}
+        now = self.flags | {"template_date": self.flags["template_date"] or self._date}
+        typed = {*self._args.given, *stored["given"]}
+        binding = [*self._binding, *["save_dtype"] * (is_finished(out) and "save_dtype" in self._args.given)]
+        changed = [name for name in binding if name in typed and before[name] != now[name]]
         if changed:
             changes = "; ".join(f"{option(name)} was {before[name]}, now {now[name]}" for name in changed)
             raise Mistake(f"{changes}. Resume with the same command, or start anew in another folder")
-        return settled
+        kept = {name: before[name] for name in self._binding if name in stored["flags"] and before[name] != now[name]}
+        kept |= {"template_date": self._date} | stored.get("settled", {})
+        return kept, {} if is_finished(out) else stored.get("commits", {})
 
-    def _check_code(self, out: Path) -> None:
-        entries = self._stored.get("code", [])
+    def _check_code(self, config: Row, out: Path) -> None:
+        entries = config.get("code", [])
         if not self._code or entries[-1:] == [self._code.entry]:
             return
         if is_finished(out):
@@ -149,7 +147,9 @@ class Config:
 
     def check_data(self, out: Path, data: Data) -> None:
         digests = self._digests(data)
-        for name, digest in self._stored.get("data", {}).items():
+        if self.stored:
+            migrate.check_rows(read_config(out), data)
+        for name, digest in self.stored.get("data", {}).items():
             if digest != digests[name]:
                 raise Mistake(f"the data of {name} has changed since {out} began. Restore it, or change --out")
 
@@ -160,7 +160,7 @@ class Config:
 
     def fingerprints(self, out: Path, models: Sequence[Source]) -> dict[str, str]:
         """Each model's hash, by name. A checkpoint holds only the trained weights, so the others must not change."""
-        known = dict(self._stored.get("weights", {}))
+        known = dict(self.stored.get("weights", {}))
         for model in models:
             now = model.fingerprint()
             if not now.startswith(known.setdefault(model.name, now)):
@@ -169,17 +169,27 @@ class Config:
                 raise Mistake(f"{change}, or its config, tokenizer or chat template has. Restore them, or change --out")
         return known
 
+    def stored_names(
+        self, version: int, names: Iterable[str], stored: Iterable[str], targets: list[str]
+    ) -> dict[str, str]:
+        """Each trained weight's name in a checkpoint of that version."""
+        version = migrate.checkpoint_format(self.stored, version)
+        return migrate.stored_names(version, names, stored, targets, self._args.tune)
+
     # --- Writing ---
 
-    def write(self, out: Path, data: Data, models: Sequence[Source]) -> None:
+    def write(self, out: Path, data: Data, models: Sequence[Source], commits: Row) -> None:
         """Record a new run, or add to a begun one what it didn't record."""
         latest = {"date": self._date, "data": self._digests(data), "weights": self.fingerprints(out, models)}
-        latest |= {"commits": self._args.commits} if self._args.commits else {}
+        splits = {"dev": data.dev} | data.tests
+        latest |= {"metrics": {name: split.task.metric for name, split in splits.items() if split and split.task.kind}}
+        latest |= {"commits": commits} if commits else {}
         before = read_config(out)
-        config = (self._stored or self._new_record()) | latest
-        if not self._stored and config != before:  # Any baselines belong to the command before.
-            (out / "metrics.jsonl").unlink(missing_ok=True)
-            shutil.rmtree(out / "predictions", ignore_errors=True)
+        config = (self.stored or self._new_record()) | latest
+        if not self.stored and without(config, "total_steps") != without(before, "total_steps"):
+            (out / "metrics.jsonl").unlink(missing_ok=True)  # Any baselines belong to the command before.
+            for folder in ("predictions", "best"):
+                shutil.rmtree(out / folder, ignore_errors=True)
         if config != before:
             write_json(out / "config.json", config)
 
@@ -189,21 +199,20 @@ class Config:
             "format_version": FORMAT_VERSION,
             "script": self.script,
             "flags": self.flags,
+            "given": sorted(self._args.given.intersection(self._binding)),
             "versions": {library.__name__: library.__version__ for library in libraries},
             "code": [self._code.entry] if self._code else [],
         }
 
-    def add_code(self, out: Path, done: int) -> None:
-        """Record that this process's code takes the steps after `done`."""
-        if self._code is None:
-            return
+    def add_training(self, out: Path, done: int, total_steps: int) -> None:
+        """Record the number of steps, and that this process's code takes those after `done`."""
         config = read_config(out)
+        config["total_steps"] = total_steps
         entries = config.get("code", []) if done else []
-        if not entries or entries[-1]["sha256"] != self._code.entry["sha256"]:
-            path = copy_of(self._code.entry, out)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(self._code.text)
-            write_json(out / "config.json", config | {"code": [*entries, self._code.entry]})
+        if self._code and (not entries or entries[-1]["sha256"] != self._code.entry["sha256"]):
+            write_bytes(copy_of(self._code.entry, out), self._code.text)
+            config["code"] = [*entries, self._code.entry]
+        write_json(out / "config.json", config)
 
 
 def _as_json(value: Row) -> Row:

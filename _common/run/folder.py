@@ -12,6 +12,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 
+from ..data.leaks import RECORD
 from ..disk import checksum, locked, read_stored
 from ..distributed import on_rank_zero, rank, wait_for_ranks
 from ..errors import Mistake
@@ -24,7 +25,7 @@ UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError)  # wh
 
 def read_config(out: Path) -> Row:
     """The folder's config.json, or nothing if no run has got that far."""
-    if not _names(out) - {".lock", SCRATCH, "config.json.partial"}:
+    if not _names(out) - {".lock", SCRATCH, RECORD, "config.json.partial"}:
         return {}
     with suppress(*UNREADABLE):
         config = read_stored(out / "config.json")
@@ -36,8 +37,11 @@ def read_config(out: Path) -> Row:
 def has_begun(out: Path) -> bool:
     """Whether the folder holds work that a changed command would spoil."""
     preparations = {".lock", SCRATCH, "config.json", "config.json.partial", "metrics.jsonl.partial", "code"}
-    preparations |= {"predictions", *TRACKERS}
+    preparations |= {"predictions", RECORD, ".best.partial", *TRACKERS}
     work = _names(out) - preparations
+    with suppress(*UNREADABLE):
+        if read_stored(out / "best/scores.json")["step"] == 0:  # the model that it starts from
+            work.remove("best")
     if work == {"metrics.jsonl"}:
         return not holds_only_baselines(out)
     return bool(work)

@@ -25,6 +25,7 @@ from ..errors import Mistake, blame
 from ..evaluation.metrics import Prediction
 from ..flags import Args
 from ..types import Row, Scores
+from .scorecard import COSTS
 
 _SAMPLES_AT_A_TIME = 4
 
@@ -41,7 +42,7 @@ class Log:
         """Forget the steps after `done`. New baselines are stored together, so that a kill leaves all or none."""
         if done == 0:
             baselines = baselines or self.baselines()
-            lines = [_line({"split": f"dev/{name}", "step": 0} | scores) for name, scores in baselines.items()]
+            lines = [_line({"split": name, "step": 0} | scores) for name, scores in baselines.items()]
             if lines or self._metrics.exists():
                 write_lines(self._metrics, lines)
         elif self._metrics.exists():
@@ -57,8 +58,8 @@ class Log:
                 tracker = TRACKERS[name](self._out / name, args, done)
                 self._trackers.append(cleanup.enter_context(tracker))
         if done == 0:
-            for model, scores in self.baselines().items():
-                self._track(f"dev/{model}", 0, scores)
+            for split, scores in self.baselines().items():
+                self._track(split, 0, scores)
 
     def add_scores(self, split: str, step: int, scores: Scores) -> None:
         if rank() == 0:
@@ -86,19 +87,31 @@ class Log:
 
     def write_predictions(self, split: str, predictions: Sequence[Prediction]) -> None:
         if predictions:
-            lines = (_line(shown | scores) for _, shown, scores in predictions)
+            lines = (_line(_with_columns(shown | scores)) for _, shown, scores in predictions)
             write_lines(self._out / "predictions" / f"{split}.jsonl", lines)
+
+    def predictions(self, split: str) -> list[Row]:
+        return list(read_lines(self._out / "predictions" / f"{split}.jsonl"))
 
     def size(self) -> int:
         return self._metrics.stat().st_size if self._metrics.exists() else 0
 
     def baselines(self) -> dict[str, Scores]:
         records = takewhile(_is_baseline, read_lines(self._metrics))
-        return {record["split"].removeprefix("dev/"): stored_scores(record) for record in records}
+        return {record["split"]: stored_scores(record) for record in records}
 
     def last_dev_scores(self) -> Scores:
         records = [record for record in read_lines(self._metrics) if record["split"] == "dev"]
         return stored_scores(records[-1]) if records else {}
+
+
+def _with_columns(prediction: Row) -> Row:
+    """The row's own columns come first. One whose name a prediction may have is kept as `row_NAME`."""
+    columns = {name: cell for name, cell in prediction.pop("columns", {}).items() if cell is not None}
+    taken = {*prediction, "value", "accuracy", "loss"}
+    return {
+        f"row_{n}" if n in taken and prediction.get(n) != cell else n: cell for n, cell in columns.items()
+    } | prediction
 
 
 def holds_only_baselines(out: Path) -> bool:
@@ -112,7 +125,7 @@ def with_nulls(value: Any) -> Any:
 
 
 def _is_baseline(record: Row) -> bool:
-    return record["split"].startswith("dev/")
+    return record["split"].startswith("dev/") or record["split"] in ("test/teacher", "test/untrained")
 
 
 def stored_scores(record: Row) -> Scores:
@@ -214,12 +227,12 @@ class Progress:
         has_bar = rank() == 0 and total > 0 and sys.stderr.isatty()
         self._bar = tqdm(initial=done, total=total, unit="step", disable=not has_bar)
 
-    def show(self, step: int, metrics: Scores, seconds: float) -> None:
+    def show(self, step: int, metrics: Scores, tokens_per_second: float) -> None:
         parts = []
         if "loss" in metrics:
             parts.append(f"loss {metrics['loss']:.3f}")
-        if "tokens" in metrics:
-            parts.append(f"{metrics['tokens'] / seconds:,.0f} tokens/s")
+        if tokens_per_second:
+            parts.append(f"{tokens_per_second:,.0f} tokens/s")
         now = time.monotonic()
         if not self._bar.disable:
             self._bar.set_postfix_str(", ".join(parts), refresh=False)
@@ -241,10 +254,12 @@ def peak_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_in_a_gib
 
 
-def show_scores(label: str, scores: Scores) -> None:
-    """The metrics of a whole split. Those of its groups of rows have a slash in their names."""
-    parts = [f"{name} {value:.5g}" for name, value in scores.items() if "/" not in name]
-    say(f"{label}: {', '.join(parts)}")
+def show_scores(label: str, scores: Scores, metric: str) -> None:
+    """The metric, and what says something else. Those of groups of rows have a slash in their names."""
+    hidden = {"rougeL", "exact_match", "accuracy", "f1", "majority", *COSTS}
+    hidden |= {name for name in ("hit_limit", "no_value", "no_class") if scores.get(name) == 0}
+    names = [*[metric] * (metric in scores), *(name for name in scores if "/" not in name and name not in hidden)]
+    say(f"{label}: {', '.join(f'{name} {scores[name]:.5g}' for name in dict.fromkeys(names))}")
 
 
 def show_answer(prompt: str, answer: str) -> None:
@@ -259,21 +274,6 @@ def show_answers(predictions: Sequence[Prediction]) -> None:
             firsts.setdefault(place, shown)
     for shown in firsts.values():
         show_answer(str(shown.get("prompt", "")), str(shown["prediction"]))
-
-
-def show_comparison(baselines: dict[str, Scores], result: Scores) -> None:
-    """A table of dev metrics, with a column for each model."""
-    models = {"untrained": {}, "trained": result} | baselines
-    names = [name for name in result if "/" not in name and name != "count"]
-    columns = [["dev", *names]]
-    for model, scores in models.items():
-        if scores:
-            cells = [f"{scores[name]:.5g}" if name in scores else "-" for name in names]
-            columns.append([model, *cells])
-    widths = [max(map(len, column)) for column in columns]
-    for label, *cells in zip(*columns, strict=True):
-        aligned = map(str.rjust, cells, widths[1:])
-        say("  ".join([label.ljust(widths[0]), *aligned]))
 
 
 def show_ending(results: dict[str, Scores], path: Path, model: Path | None) -> None:

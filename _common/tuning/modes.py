@@ -18,15 +18,6 @@ from ..model.packed_attention import attention
 from .lora import ia3, lora
 from .projections import Projection, Projections, matrix_of
 
-_FLAGS_READ = {
-    "lora": ["tune_size", "tune_alpha", "tune_targets", "tune_dropout"],
-    "prompt": ["tune_size", "tune_init", "tune_decoder_size"],
-    "prefix": ["tune_size", "tune_bottleneck"],
-    "adapter": ["tune_size"],
-    "parallel-adapter": ["tune_size"],
-    "compacter": ["tune_size", "tune_factors"],
-}
-
 
 def prompt_length(args: TuneArgs) -> int:
     """How many positions the mode takes before each prompt."""
@@ -43,11 +34,7 @@ def check_flags(given: TuneArgs, tuning: TuneArgs) -> None:
 
     for field in fields(TuneArgs)[1:]:
         value = getattr(given, field.name)
-        if value == getattr(type(given), field.name):
-            continue
-        if field.name not in _FLAGS_READ.get(mode, []):
-            warn(f"{option(field.name)} has no effect with --tune {mode}")
-        elif value != getattr(tuning, field.name):
+        if value not in (getattr(type(given), field.name), getattr(tuning, field.name)):
             warn(f"{option(field.name)} has no effect: the model goes on with the tuning that it has")
 
 

@@ -13,12 +13,11 @@ from transformers.pytorch_utils import Conv1D
 
 from ..disk import write_json
 from ..errors import Mistake, blame
+from ..hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..model.forward import Network
 from ..types import Row
 from .projections import matrix_of, set_matrix
 
-WEIGHTS = "adapter_model.safetensors"
-CONFIG = "adapter_config.json"
 _ROOT = "base_model.model."  # Every tensor's name begins with it.
 _NESTED = ".base_layer"  # peft wraps a layer once for each stack of experts, and so the earlier stack is further in.
 
@@ -60,8 +59,8 @@ def save_adapter(net: Network, base: str, commit: str | None, folder: Path) -> N
     }
     if stacks:
         config |= {"target_parameters": stacks, "lora_dropout": 0.0}  # With these, peft refuses any dropout.
-    write_json(folder / CONFIG, config)
-    save_file(tensors, folder / WEIGHTS)
+    write_json(folder / ADAPTER_CONFIG, config)
+    save_file(tensors, folder / ADAPTER_WEIGHTS)
 
 
 def _as_one_update(updates: list[Any], rank: int) -> tuple[Tensor, Tensor]:

@@ -30,7 +30,7 @@ def make_table(students: dict[str, Path], teacher: Path, test: Path) -> str:
     for name, trained in students.items():
         out = trained.parent / ".scores" / trained.name / "exposure"
         models = ["--teacher", teacher / "final", "--student", trained / "final"]
-        run("promptkd.py", out, *models, "--test", *parts, f"--steps 0 --exposure-bias --max-new-tokens {_LENGTH}")
+        run("promptkd.py", out, *models, "--test", *parts, f"--no-baselines --exposure-bias --max-new-tokens {_LENGTH}")
         results = json.loads((out / "results.json").read_bytes())
         values = [scores[f"exaccerr/{_LENGTH}"] for scores in results.values()]
         mean = fmean(values)

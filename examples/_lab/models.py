@@ -46,7 +46,7 @@ def make_teacher(folder: Path, pairs: list[tuple[str, str]]) -> None:
 
 
 def make_students(folder: Path, pairs: list[tuple[str, str]], seeds: int, vocabulary: int) -> None:
-    """student-0/, and so on for each seed."""
+    """student-seed0/, and so on for each seed."""
     tokenizer = _make_tokenizer(pairs, vocabulary)
     for seed in range(seeds):
-        _make_model(folder / f"student-{seed}", tokenizer, layers=2, width=32, seed=seed)
+        _make_model(folder / f"student-seed{seed}", tokenizer, layers=2, width=32, seed=seed)

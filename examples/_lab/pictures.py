@@ -1,6 +1,7 @@
 """What the students' distributions and answers look like."""
 
 import json
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,8 +16,7 @@ from .running import score
 _TEMPERATURES = (0, 0.5, 0.75, 1)
 _FAR = 20
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = {"teacher": "#555555", "sft": "#009E73", "kd": "#0072B2", "reverse-kl": "#D55E00", "on-policy": "#CC79A7"}
-_MARKERS = {"teacher": "o", "sft": "s", "kd": "^", "reverse-kl": "v", "on-policy": "D"}
+_COLOURS = ["#555555", "#009E73", "#0072B2", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9"]
 _LOSSES = {"kd": "student by forward KL", "reverse-kl": "student by reverse KL"}
 
 
@@ -54,7 +54,7 @@ def cover_or_seek(runs: dict[str, Path], test: Path, path: Path) -> None:
         missed = (p * (p > _FAR * q)).sum(-1).mean()
         invented = (q * (q > _FAR * p)).sum(-1).mean()
         places = torch.arange(2) + 0.35 * (place - 0.5)
-        axes.bar(places, [missed, invented], width=0.35, color=_COLOURS[name], label=label)
+        axes.bar(places, [missed, invented], width=0.35, color=_COLOURS[2 + place], label=label)
     axes.set_xticks(
         [0, 1], ["the teacher's tokens that\nthe student misses", "the student's tokens that\nthe teacher rules out"]
     )
@@ -67,11 +67,11 @@ def quality_and_diversity(runs: dict[str, Path], test: Path, metric: str, path: 
     """A line for each model, as the temperature rises. A better model lies higher; a sharper one only further left."""
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
-    for name in filter(runs.__contains__, _COLOURS):
+    for name, colour, marker in zip(runs, cycle(_COLOURS), cycle("os^vDPX*")):
         points = [score(runs[name], test, temperature) for temperature in _TEMPERATURES]
         quality = [point.means[metric] for point in points]
         diversity = [0.0] + [fmean(point.by_prompt("diversity")) for point in points[1:]]
-        axes.plot(diversity, quality, color=_COLOURS[name], marker=_MARKERS[name], label=name)
+        axes.plot(diversity, quality, color=colour, marker=marker, label=name)
     temperatures = ", ".join(map(str, _TEMPERATURES))
     axes.set_title(f"From left to right, temperatures of {temperatures}")
     axes.set_xlabel("diversity: 100 − ROUGE-L between two answers to one prompt")

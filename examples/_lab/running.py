@@ -9,7 +9,6 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from unittest.mock import patch
 
 import common
 
@@ -29,13 +28,15 @@ def run(script: str, out: Path, *flags: object) -> Path:
     started = time.process_time()
     with open(f"{out}.log", "a", encoding="utf-8") as log, redirect_stdout(log):
         print("python", script, shlex.join(words), flush=True)
+        own, sys.argv = sys.argv, [script, *words]
         try:
-            with patch.object(sys, "argv", [script, *words]):
-                runpy.run_path(str(ROOT / script), run_name="__main__")
+            runpy.run_path(str(ROOT / script), run_name="__main__")
         except SystemExit as stop:
             if stop.code:
                 raise
             return out  # It was finished before.
+        finally:
+            sys.argv = own
     (out / "cpu_seconds.txt").write_text(f"{time.process_time() - started:.1f}\n")
     return out
 

@@ -7,10 +7,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from .runs import Methods, Row, Run, warn
+from .runs import Methods, Row, Run, note, warn
 
 _DIVERGENCE_FLAGS = ["loss", "kd_temperature", "loss_top_k", "beta", "alpha", "dkd_alpha", "dkd_beta", "nkd_gamma"]
 _OBJECTIVE_FLAGS = ["kd_ratio", "on_policy", "seqkd", "prompt_kl_weight", "label_smoothing", "loss_mean"]
+_TRAINING_FLAGS = ["lr", "schedule", "warmup", "weight_decay", "betas", "clip", "epochs", "steps", "batch_size"]
+_TRAINING_FLAGS += ["tune", "dropout", "train_limit"]
 _DEFAULTS = {"top_k": 0, "top_p": 1, "repetition_penalty": 1, "beams": 1}  # how a script without the flag behaves
 
 
@@ -76,7 +78,9 @@ def obstacles(runs: Sequence[Run], split: str, metric: str, same_references: boo
     stopped_early = False
     for run, limit in zip(runs, limits, strict=True):
         scores = run.results.get(split, {})
-        facts = {"run format": run.format, "training on these rows": bool(scores.get("trained_on"))}
+        facts = {"run format": run.format, "the number of rows": scores.get("count")}
+        for mark, fact in (("trained_on", "training on these rows"), ("picked_on", "picking best/ on these rows")):
+            facts[fact] = scores.get(mark) and str(run.folder)  # No difference rests on those, even if both have it.
         facts |= meaning(run, split, metric)
         if not same_references:  # Answers to the same questions compare, whatever the template or the tokenizer.
             facts["rows, template or tokenizer"] = _data(run, split)
@@ -89,21 +93,22 @@ def obstacles(runs: Sequence[Run], split: str, metric: str, same_references: boo
     return differing(described) + (["--max-new-tokens"] if stopped_early else [])
 
 
-def warn_of_differences(methods: Methods) -> None:
-    """Say which rows have which code, data, maximum lengths and decoding, where these vary."""
+def say_differences(methods: Methods) -> None:
+    """Say which rows have which training flags and data. Warn of other code, maximum lengths and decoding."""
     holders: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for name, (run, *_) in methods.items():  # A row's seeds agree in all of these.
         if len(run.code) > 1:
             warn(f"the code of {name} changed while it ran: {_code(run)}")
         facts = {f"the code of {run.script}": _code(run), "run format": run.format}
         facts |= _flags(run, "max_prompt_length", "max_new_tokens") | _decoding(run)
-        if run.train_hash:
-            facts["the data of --train (rows, template, tokenizer or truncation)"] = run.train_hash[:8]
-        for split in run.results or ["dev"]:  # An unfinished run has a dev curve.
-            facts[f"the data of {split} (rows, template, tokenizer or truncation)"] = _data(run, split)
+        trains = run.flags.get("steps") != 0
+        facts |= _flags(run, *filter(run.flags.__contains__, _TRAINING_FLAGS if trains else ()))
+        if trains:
+            facts["--train"] = " ".join(run.flags.get("train", ()))
         for fact, value in facts.items():
             holders[fact].setdefault(str(value), []).append(name)
     for fact, by_value in holders.items():
         if len(by_value) > 1:
             sides = [f"{value} in {', '.join(names)}" for value, names in by_value.items()]
-            warn(f"the runs differ in {fact}: {'; '.join(sides)}")
+            is_choice = fact.removeprefix("--").replace("-", "_") in ("train", *_TRAINING_FLAGS)
+            (note if is_choice else warn)(f"the runs differ in {fact}: {'; '.join(sides)}")

@@ -13,11 +13,12 @@ from typing import Any
 
 Row = dict[str, Any]
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Flags that say nothing about the method. The files that some of them name are compared by their rows' hash.
 IGNORED_FLAGS = {
     *("seed", "out", "train", "dev", "test", "row_format", "template_date"),
-    *("save_every", "save_minutes", "save_dtype", "keep", "report_to", "no_baselines", "baselines", "only_store"),
+    *("save_every", "save_minutes", "save_dtype", "keep", "keep_models"),
+    *("report_to", "no_baselines", "baselines", "only_store"),
     *("micro_batch_size", "micro_batch_tokens", "eval_batch_size", "check", "gpus", "gpu_memory"),
     *("parallel", "cpu_offload", "activation_checkpointing", "compile", "trust_remote_code", "server_timeout"),
 }
@@ -36,8 +37,12 @@ def visible(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def note(message: str) -> None:
+    print(visible(message), file=sys.stderr)
+
+
 def warn(message: str) -> None:
-    print(f"warning: {visible(message)}", file=sys.stderr)
+    note(f"warning: {message}")
 
 
 def is_finite(value: object) -> bool:
@@ -66,12 +71,13 @@ class Run:
     dev_hash: str  # Formats 1 and 2 have none for held-out rows.
     tests: dict[str, str]  # each test set's hash, by its name
     results: dict[str, dict[str, float]]  # each split's scores; empty until the run is finished
-    predictions: dict[str, list[Row]] = field(default_factory=dict)  # of the splits that have been read so far
+    metrics: dict[str, str]  # the one that suits each split's references
+    predictions: dict[str, dict[tuple, list[Row]]] = field(default_factory=dict)  # by split and group, as they are read
 
-    def main_metric(self, known: Container[str]) -> str:
+    def main_metric(self, known: Container[str], split: str = "dev") -> str:
         """The score that the run is judged by, out of those that are known."""
         chosen = self.flags.get("best_metric") or ("accuracy" if self.flags.get("labels") else "")
-        for name in (chosen, "rougeL", "ndcg@10", "accuracy"):
+        for name in (chosen, self.metrics.get(split, ""), "rougeL", "ndcg@10", "accuracy"):
             if name in known and name not in ("loss", "divergence"):
                 return name
         return "loss"
@@ -92,6 +98,7 @@ def _plain_flags(stored: Row) -> Row:
     for name, value in stored.items():
         if name in ("model", "teacher", "student", "store") and value:
             value = " ".join(str(Path(one)) for one in (value if isinstance(value, list) else [value]))
+            value = re.sub(rf"seed[-_=]?{stored.get('seed', 0)}(?!\d)", "seed", value)  # Each seed may have its own.
         elif isinstance(value, float) and value.is_integer():
             value = int(value)
         flags[name] = value
@@ -105,13 +112,14 @@ def _read_run(folder: Path) -> Run:
     version = config["format_version"]
     if version > FORMAT_VERSION:
         raise Mistake(f"{folder} has format version {version}, and this reads up to {FORMAT_VERSION}; upgrade")
-    if config.get("upgraded"):
-        version = f"{version} upgraded from {config['upgraded']['from']}"
+    if origin := config.get("converted") or config.get("upgraded"):
+        version = f"{version} upgraded from {origin['from']}"
     if config["format_version"] > 1 and flags.get("row_format") == 1:
         version = f"{version} with --row-format 1"
 
     path = folder / "results.json"
     stored = json.loads(path.read_bytes()) if path.exists() else {}
+    stored.pop("scorecard", None)
     results = {}
     for split, scores in stored.items():
         results[split] = {name: value for name, value in scores.items() if is_finite(value)}
@@ -130,7 +138,8 @@ def _read_run(folder: Path) -> Run:
         if "dev" in results:
             results["test/dev"] = results.pop("dev")
     code = [(entry["file"], entry["sha256"]) for entry in config.get("code", [])]
-    return Run(folder, config["script"], code, str(version), flags, hashes["--train"], hashes["--dev"], tests, results)
+    data = hashes["--train"], hashes["--dev"], tests
+    return Run(folder, config["script"], code, str(version), flags, *data, results, config.get("metrics", {}))
 
 
 def read_runs(given: Sequence[str]) -> list[Run]:

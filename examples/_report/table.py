@@ -18,8 +18,9 @@ from .significance import paired_bootstrap
 
 RowScores = dict[Any, float]  # by test row, or by query
 
+GROUP_FIELDS = ["task_name", "category", "topic"]
 _ROWS_FOR_AN_INTERVAL = 10  # Resampling fewer gives one that is far too narrow.
-_NEVER_RANKED = ("count", "queries", "length", "hit_limit", "no_value", "trained_on")
+_NEVER_RANKED = ("count", "queries", "length", "hit_limit", "no_value", "no_class", "trained_on", "picked_on")
 
 
 @dataclass
@@ -74,7 +75,7 @@ def _choose_columns(runs: Sequence[Run], args: argparse.Namespace) -> list[Colum
         if split not in scored:
             raise Mistake(f"--splits {split}: the runs were evaluated on {', '.join(scored)}")
         names = dict.fromkeys(name for run in runs for name in run.results.get(split, ()))
-        for metric in args.metric or [runs[0].main_metric(names)]:
+        for metric in args.metric or [runs[0].main_metric(names, split)]:
             if metric not in names:
                 warn(f"{split} has no {metric}, only {', '.join(name for name in names if '/' not in name)}")
                 continue
@@ -127,8 +128,11 @@ def _draws(run: Run, column: Column, by_query: bool) -> list[RowScores]:
     """For each sampling seed, the metric of each row or query. A metric of a whole set, like BLEU, has none."""
     path = run.folder / "predictions" / f"{column.split.removeprefix('test/')}.jsonl"
     if column.split not in run.predictions:  # Several columns read one file.
-        run.predictions[column.split] = read_lines(path)
-    lines = run.predictions[column.split]
+        groups = run.predictions[column.split] = defaultdict(list)
+        for line in read_lines(path):
+            for group in [(), *((by, str(line[by])) for by in GROUP_FIELDS if by in line)]:
+                groups[group].append(line)
+    lines = run.predictions[column.split].get((column.by, column.group) if column.group else (), [])
     if not lines and column.metric not in ("loss", "divergence"):
         warn(f"{path} is missing, so the sampling seeds count as one")
     try:

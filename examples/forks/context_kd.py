@@ -158,7 +158,8 @@ def _with_context(standard: common.Row, fields: common.Row, args: Args) -> commo
         return "\n\n".join(filter(None, parts))
 
     if "prompt" in standard:
-        return {"prompt": joined(args.teacher_system, asked(standard["prompt"]))}
+        system = joined(args.teacher_system, standard.get("system", ""))
+        return standard | {"system": system, "prompt": asked(standard["prompt"]), "formatted": True}
     if "instruction" in standard:
         system = joined(args.teacher_system, standard.get("system", ""))
         if args.teacher_template == "{prompt}":
@@ -194,6 +195,7 @@ class ContextEncoder(common.Encoder):
         examples = super().__call__(visible, training, notes)
         for name in teacher_only:
             notes.pop(f"unread field {name}", None)
+            notes[f"read field {name} → the teacher's prompt"] += name in row and name != "prompt"
         has_context = teacher_only <= {*row, "prompt"}
         if not training and not has_context:
             notes["with no context for the teacher"] += len(examples)
@@ -307,8 +309,8 @@ def main(args: Args) -> None:
         teacher = Teacher(models[-1], student, args)
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines:
-            _evaluate_baselines(run, student, teacher, data.dev, args)
+        measure_teacher = partial(evaluate_teacher, teacher, args=args)
+        run.evaluate_with(partial(evaluate, student, teacher, args=args), student.save, measure_teacher)
 
         saved = student.weights | {f"teacher.{key}": weight for key, weight in teacher.weights.items()}
         for step in run.steps(len(data.train), saved, [optimizer], scaler):
@@ -316,17 +318,13 @@ def main(args: Args) -> None:
             lr = learning_rate(args.lr, step, run.total_steps, args)
             metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
             run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, teacher, data.dev, args, args.best_metric != "loss")
-                run.report_dev(step, scores, predictions, args.best_metric, student.save)
-            run.checkpoint(step)
+            run.end_step(step)
         run.save_final(student.save)
 
         if data.tests and run.best:
             student.load(run.best)
         for name, split in data.tests.items():
-            scores, predictions = evaluate(student, None, split, args)
-            run.report_test(name, scores, predictions)
+            run.report_test(name, *evaluate(student, None, split, args))
         run.finish()
 
 
@@ -334,7 +332,7 @@ def main(args: Args) -> None:
 
 
 def evaluate(
-    student: common.Model, teacher: Teacher | None, split: common.Split, args: Args, generate: bool = True
+    student: common.Model, teacher: Teacher | None, split: common.Split, args: Args
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """Cross-entropy on the references, and the metrics of the student's answers. It reads no context."""
 
@@ -343,8 +341,8 @@ def evaluate(
             lambda s, y: {"loss": F.cross_entropy(s, y, reduction="none")}, student(batch), batch.labels
         )
 
-    scores, predictions = common.evaluate(student, split, sums, sample if generate else None, args)
-    if teacher and args.best_metric == "divergence":
+    scores, predictions = common.evaluate(student, split, sums, sample, args)
+    if teacher and split.picks_best and args.best_metric == "divergence":
         scores |= own_divergence(student, teacher, split, args)
     return scores, predictions
 
@@ -364,18 +362,17 @@ def own_divergence(student: common.Model, teacher: Teacher, split: common.Split,
     return common.token_means(sums)
 
 
-def _evaluate_baselines(
-    run: common.Run, student: common.Model, teacher: Teacher, dev: common.Split, args: Args
-) -> None:
-    run.report_baseline("untrained", *evaluate(student, teacher, dev, args))
-    if args.parallel == "fsdp" and args.teacher:  # To decode, each rank needs the whole teacher.
-        return
+def evaluate_teacher(
+    teacher: Teacher, split: common.Split, args: Args
+) -> tuple[common.Scores, list[common.Prediction]]:
+    """The metrics of its answers, with the context. Under FSDP only a model of the student's size may decode."""
     predictions = []
-    for examples in map(_with_teacher_prompt, dev.shares(args.eval_batch_size)):
-        predictions += common.predict_all(teacher.model, list(map(as_told, examples)), sample, args)
+    for examples in () if args.parallel == "fsdp" and args.teacher else split.shares(args.eval_batch_size):
+        predictions += common.predict_all(
+            teacher.model, list(map(as_told, _with_teacher_prompt(examples))), sample, args
+        )
     predictions = common.gather_predictions(predictions)
-    if predictions:
-        run.report_baseline("teacher", common.mean_scores(predictions), predictions)
+    return common.mean_scores(predictions), predictions
 
 
 def _with_teacher_prompt(examples: Sequence[common.Example]) -> list[common.Example]:

@@ -39,6 +39,10 @@ class Args(common.DistillationArgs):
     teacher_answers: bool = common.flag(False, "train on the teacher's answers, generated once, and not on references")
     keep_blanks: bool = common.flag(False, "put loss on tokens of only spaces and tabs too, as in indentation")
 
+    @property
+    def samples_in_training(self) -> bool:
+        return self.on_policy > 0 or self.teacher_answers
+
 
 # --- Once for a pair of vocabularies ---
 
@@ -326,15 +330,16 @@ def main(args: Args) -> None:
         teacher = Teacher(frozen, student, args)
         _check_readable(teacher, data.train)
         frozen.load()
+        common.check_teacher(frozen, data, sample, args)
         train = data.train
         if train and args.teacher_answers:
-            write = partial(sample, key=(args.seed, 0), args=args)
+            write = partial(sample, key=(args.seed, 0), args=args.for_teachers_answers())
             train = common.answered_by(frozen, student, train, write, run.out, run.scratch, args)
         student.load()
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines:
-            _evaluate_baselines(run, student, teacher, data.dev, args)
+        measure_teacher = partial(common.evaluate, frozen, losses=None, sample=sample, args=args)
+        run.evaluate_with(partial(evaluate, student, teacher, args=args), student.save, measure_teacher)
 
         for step in run.steps(len(train), student.weights, [optimizer], scaler):
             examples = train.step_share(step, args)
@@ -342,10 +347,7 @@ def main(args: Args) -> None:
             metrics = train_step(student, teacher, optimizer, scaler, examples, step, lr, args, run)
             run.log(step, metrics)
             run.state["skipped"] = run.state.get("skipped", 0) + metrics["skipped"]
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, teacher, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, student.save)
-            run.checkpoint(step)
+            run.end_step(step)
         if run.state.get("skipped"):
             common.warn(f"{run.state['skipped']:,} answers were skipped, since the teacher couldn't read them")
         run.save_final(student.save)
@@ -353,8 +355,7 @@ def main(args: Args) -> None:
         if data.tests and run.best:
             student.load(run.best)
         for name, split in data.tests.items():
-            scores, predictions = evaluate(student, teacher, split, args)
-            run.report_test(name, scores, predictions)
+            run.report_test(name, *evaluate(student, teacher, split, args))
         run.finish()
 
 
@@ -373,7 +374,7 @@ def _check_readable(teacher: Teacher, train: common.Split) -> None:
 
 @torch.no_grad()
 def evaluate(
-    student: common.Model, teacher: Teacher, split: common.Split, args: Args, generate: bool = True
+    student: common.Model, teacher: Teacher, split: common.Split, args: Args
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """Cross-entropy and the divergence on the references, and the metrics of the student's answers."""
 
@@ -382,7 +383,7 @@ def evaluate(
             lambda s, y: {"loss": F.cross_entropy(s, y, reduction="none")}, student(batch), batch.labels
         )
 
-    scores, predictions = common.evaluate(student, split, sums, sample if generate else None, args)
+    scores, predictions = common.evaluate(student, split, sums, sample, args)
     divergences = common.Sums()
     skipped = 0
     for examples in split.shares(args.eval_batch_size):
@@ -393,21 +394,6 @@ def evaluate(
             tokens = batch.along_answers(teacher.counted).sum()
             divergences.add(divergence=teacher.divergence(student(batch), batch), tokens=tokens)
     return scores | common.token_means(divergences) | {"skipped": sum(common.gather(skipped))}, predictions
-
-
-def _evaluate_baselines(
-    run: common.Run, student: common.Model, teacher: Teacher, dev: common.Split, args: Args
-) -> None:
-    run.report_baseline("untrained", *evaluate(student, teacher, dev, args, args.generates_on_dev))
-    if args.generates_on_dev and args.parallel == "ddp":  # To decode, each rank needs the whole teacher.
-        predictions = []
-        for examples in dev.shares(args.eval_batch_size):
-            prompts = [common.retold(example, teacher.model) for example in examples]
-            fitting = [told for told in prompts if teacher.model.room_after(told) > 0]
-            predictions += common.predict_all(teacher.model, fitting, sample, args)
-        predictions = common.gather_predictions(predictions)
-        count = len({prediction.place for prediction in predictions})
-        run.report_baseline("teacher", {"count": count} | common.mean_scores(predictions), predictions)
 
 
 # --- The same in every script: sampling and the optimizer ---

@@ -266,9 +266,10 @@ def main(args: Args) -> None:
         run.begin(data, student, teacher)
 
         teacher.load()
+        common.check_teacher(teacher, data, sample, args)
         train = data.train
         if train and args.method == "distillm2":  # The teacher's answers are generated only once.
-            write = partial(sample, key=(args.seed, 0), args=args)
+            write = partial(sample, key=(args.seed, 0), args=args.for_teachers_answers())
             train = common.answered_by(teacher, student, train, write, run.out, run.scratch, args)
         if train:
             common.show_example(train[0], student.tokenizer)
@@ -277,29 +278,27 @@ def main(args: Args) -> None:
             common.check_can_stop(student, teacher, train)
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines:
-            run.report_baseline("untrained", *evaluate(student, teacher, data.dev, args, args.generates_on_dev))
-            generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
-            run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, generate))
+
+        def measure(split: common.Split) -> tuple[common.Scores, list[common.Prediction]]:
+            scores, predictions = evaluate(student, teacher, split, args)
+            if split is data.dev and run.state.get("dev_loss") is not None:
+                adapt_share(run.state, scores["loss"], args)
+            return scores, predictions
+
+        run.evaluate_with(measure, student.save, partial(evaluate, teacher, None, args=args))
         if train and args.method == "distillm":
             run.state.update(_first_state(student, data.dev, args))
 
         for step in run.steps(len(train), student.weights, [optimizer], scaler):
             metrics = train_step(student, teacher, optimizer, scaler, train, step, args, run)
             run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, teacher, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, student.save)
-                if args.method == "distillm" and "loss" in scores:
-                    adapt_share(run.state, scores["loss"], args)
-            run.checkpoint(step)
+            run.end_step(step)
         run.save_final(student.save)
 
         if data.tests and run.best:
             student.load(run.best)
         for name, split in data.tests.items():
-            scores, predictions = evaluate(student, teacher, split, args)
-            run.report_test(name, scores, predictions)
+            run.report_test(name, *evaluate(student, teacher, split, args))
         run.finish()
 
 
@@ -307,28 +306,28 @@ def _first_state(student: common.Model, dev: common.Split | None, args: Args) ->
     """φ, the dev loss from which a rise is measured, and the buffer. A checkpoint's own replace them."""
     dev_loss = None
     if dev and args.eval_every != 0:
-        dev_loss = evaluate(student, None, dev, args, generate=False)[0].get("loss")
+        dev_loss = evaluate(student, None, dev, args.changed(best_metric="loss"))[0].get("loss")
     if dev_loss is None:
         common.say(f"With no dev loss to watch, φ stays at --share {args.share:g}. See --dev and --eval-every")
     return {"share": args.share, "dev_loss": dev_loss, "buffer": []}
 
 
 def evaluate(
-    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
+    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """Cross-entropy and the skewed reverse KL on the references, and the metrics of the student's answers."""
 
     def losses(s: Tensor, labels: Tensor, t: Tensor | None = None) -> dict[str, Tensor]:
         values = {"loss": F.cross_entropy(s, labels, reduction="none")}
         if t is not None:
-            values["divergence"] = skew_reverse(t, s, args.alpha)
+            values |= {"divergence": skew_reverse(t, s, args.alpha)} | common.agreement(t, s)
         return values
 
     def sums(batch: common.Batch) -> dict[str, Tensor]:
         t = [teacher(batch)] if teacher else []
         return common.chunked(losses, student(batch), batch.labels, *t)
 
-    return common.evaluate(student, split, sums, sample if generate else None, args)
+    return common.evaluate(student, split, sums, sample, args, teacher)
 
 
 # --- The same in every script: sampling and the optimizer ---

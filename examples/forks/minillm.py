@@ -332,29 +332,24 @@ def main(args: Args) -> None:
         if data.train:
             common.show_example(data.train[0].with_answer([]), student.tokenizer)
         teacher.load()
+        common.check_teacher(teacher, data, sample, args)
         student.load()
         common.check_can_stop(student, teacher, data.train)
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines:
-            run.report_baseline("untrained", *evaluate(student, teacher, data.dev, args, args.generates_on_dev))
-            generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
-            run.report_baseline("teacher", *evaluate(teacher, None, data.dev, args, generate))
+        measure_teacher = partial(evaluate, teacher, None, args=args)
+        run.evaluate_with(partial(evaluate, student, teacher, args=args), student.save, measure_teacher)
 
         for step in run.steps(rows, student.weights, [optimizer], scaler):
             metrics = train_step(student, teacher, optimizer, scaler, data.train, plain, step, args, run)
             run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, teacher, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, student.save)
-            run.checkpoint(step)
+            run.end_step(step)
         run.save_final(student.save)
 
         if data.tests and run.best:
             student.load(run.best)
         for name, split in data.tests.items():
-            scores, predictions = evaluate(student, teacher, split, args)
-            run.report_test(name, scores, predictions)
+            run.report_test(name, *evaluate(student, teacher, split, args))
         run.finish()
 
 
@@ -365,21 +360,21 @@ def _plain_text(student: common.Model, args: Args, scratch: Path) -> common.Spli
 
 
 def evaluate(
-    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args, generate: bool = True
+    student: common.Model, teacher: common.Model | None, split: common.Split, args: Args
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """Cross-entropy and KL(q || p) on the references, and the metrics of the student's answers."""
 
     def losses(s: Tensor, labels: Tensor, t: Tensor | None = None) -> dict[str, Tensor]:
         values = {"loss": F.cross_entropy(s, labels, reduction="none")}
         if t is not None:
-            values["divergence"] = kl(s, t)
+            values |= {"divergence": kl(s, t)} | common.agreement(t, s)
         return values
 
     def sums(batch: common.Batch) -> dict[str, Tensor]:
         t = [teacher(batch)] if teacher else []
         return common.chunked(losses, student(batch), batch.labels, *t)
 
-    return common.evaluate(student, split, sums, sample if generate else None, args)
+    return common.evaluate(student, split, sums, sample, args, teacher)
 
 
 # --- The same in every script: picking a token, and the optimizer ---

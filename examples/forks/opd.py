@@ -17,6 +17,7 @@ Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and 
 import json
 import math
 import os
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,6 +27,7 @@ from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from itertools import chain
 from operator import itemgetter
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -81,7 +83,7 @@ def by_name(entries: Sequence[str]) -> dict[str, str]:
 
 
 def teacher_of(example: common.Example, args: Args) -> str:
-    return common.as_text(example.columns.get(args.teacher_column)) if args.teacher_column else ""
+    return common.as_text(example.columns.get(args.teacher_column.strip().lower())) if args.teacher_column else ""
 
 
 # --- The objective ---
@@ -157,9 +159,11 @@ def train_step(
     weighted = [args.reward_weight * advantage for group in groups for advantage in advantages(group)]
 
     batches = []  # Every rank gets as many for each teacher, if need be empty, as FSDP requires.
-    for name in teachers:
+    for name, teacher in teachers.items():
         taught = [example for example in examples if teacher_of(example, args) == name]
         batches += [(name, batch) for batch in student.micro_batches(taught)]
+        if isinstance(teacher, Server):
+            teacher.read(taught)
     losses = partial(objective, stop_ids=common.to_device(student.stop_ids))
     sums = {name: common.Sums() for name in ("", *teachers)}  # "" is the whole step
     for name, batch in student.accumulate(batches):
@@ -204,7 +208,8 @@ def labelled(scores: common.Scores, teacher: str) -> common.Scores:
 
 # --- A served teacher ---
 
-RETRY_SECONDS = (1, 4, 10)  # the waits before each further try. torchrun gives a stopped job 30 s to save.
+RETRY_SECONDS = (1, 4, 10)  # the waits before each further try
+ROWS_IN_A_REQUEST = 256
 
 
 class ServerError(common.Mistake):
@@ -216,11 +221,14 @@ class Server:
 
     in_own_template: common.TeacherPrompts
 
-    def __init__(self, address: str, timeout: float) -> None:
-        self.address, self.timeout = address.rstrip("/").removesuffix("/v1"), timeout
-        self.key = os.environ.get("VLLM_API_KEY", "").strip()
+    def __init__(self, address: str, timeout: float, variable: str) -> None:
+        """`variable` is the one in the environment that has its key."""
+        self.address, self.timeout, self.variable = address.rstrip("/").removesuffix("/v1"), timeout, variable
+        self.key = os.environ.get(variable, "").strip()
         if "@" in address or not (self.key.isascii() and self.key.isprintable()):
-            raise common.Mistake("a server's key goes in VLLM_API_KEY, as one line of ASCII, and not in its address")
+            raise common.Mistake(f"a server's key goes in {variable}, as one line of ASCII, and not in its address")
+        if self.key and not re.match(r"https://|http://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)", address):
+            raise common.Mistake(f"{address} would get {variable} in clear text. Use https or a tunnel, or unset it")
 
         def read(reply: Any) -> tuple[str, str, int]:
             if len({model["root"] for model in reply["data"]}) != 1:
@@ -238,13 +246,13 @@ class Server:
             try:
                 url = urlsplit(self.address + path)
                 connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
-                with closing(connect(url.netloc, timeout=self.timeout)) as connection:
+                with common.interruptible(), closing(connect(url.netloc, timeout=self.timeout)) as connection:
                     connection.request("POST" if content else "GET", url.path, content, headers)
                     reply = connection.getresponse()
                     text = reply.read().decode(errors="replace")
                 if reply.status == 200:
                     return read(json.loads(text))
-                problem = f"HTTP {reply.status} {'(see VLLM_API_KEY)' if reply.status == 401 else text}"
+                problem = f"HTTP {reply.status} " + (f"(see {self.variable})" if reply.status == 401 else text)
                 may_pass = reply.status >= 500 or reply.status in (408, 429)
             except (OSError, HTTPException) as error:
                 problem = f"{error!r} (see --server-timeout)" if isinstance(error, TimeoutError) else repr(error)
@@ -257,7 +265,8 @@ class Server:
             if seconds is None or not may_pass:
                 break
             common.warn(f"{problem}. Trying again in {seconds} seconds.")
-            time.sleep(seconds)
+            with common.interruptible():
+                time.sleep(seconds)
         raise ServerError(problem)
 
     def pair(self, student: common.Model, source: str | None, args: Args) -> None:
@@ -280,26 +289,30 @@ class Server:
         student.adopt(self.tokens.template_for(student), self.tokens.stop_ids)
         self.student = student
 
-    def __call__(self, batch: common.Batch) -> Tensor:
-        """log p(y) at the batch's positions, [N]."""
-        examples = batch.examples if batch.answer_tokens else ()
-        rows = [(self.in_own_template(example).prompt, example.answer) for example in examples]
-        shares = common.gather(rows)
-        found = common.on_rank_zero(lambda: [self.with_one_stop(share) if share else [] for share in shares])
-        return common.to_device(found[common.rank()], torch.float32)
+    def read(self, examples: Sequence[common.Example]) -> None:
+        """Have it read all ranks' answers of a step, in one round of requests."""
+        own = [(example.place, self.in_own_template(example).prompt, example.answer) for example in examples]
+        rows = list(chain(*common.gather(own)))
+        found = common.on_rank_zero(lambda: self.with_one_stop([(prompt, answer) for _, prompt, answer in rows]))
+        self.found = {place: log_p for (place, _, _), log_p in zip(rows, found, strict=True)}
 
-    def with_one_stop(self, rows: Sequence[tuple[list[int], list[int]]]) -> list[float]:
-        """The answers' log p, end to end. All stop tokens count as one, so a finished answer is sent with each."""
-        stops = self.student.stop_ids
+    def __call__(self, batch: common.Batch) -> Tensor:
+        """log p(y) at the batch's positions, [N], once it has `read` them."""
+        return batch.along_answers(lambda example: self.found[example.place])
+
+    def with_one_stop(self, rows: Sequence[tuple[list[int], list[int]]]) -> list[list[float]]:
+        """Each answer's log p. Both models' stop tokens count as one, so a finished answer is sent with each."""
+        stops = sorted({*self.student.stop_ids, *self.tokens.stop_ids})
         endings = [stops if answer[-1] in stops else answer[-1:] for _, answer in rows]
         asked = [
             (prompt, [*answer[:-1], end]) for (prompt, answer), ends in zip(rows, endings, strict=True) for end in ends
         ]
-        replies = iter(self.log_probs(asked))
+        firsts = range(0, len(asked), ROWS_IN_A_REQUEST)
+        replies = chain(*(self.log_probs(asked[first : first + ROWS_IN_A_REQUEST]) for first in firsts))
         found = []
         for ends in endings:
             versions = torch.tensor([next(replies) for _ in ends])
-            found += [*versions[0, :-1].tolist(), versions[:, -1].logsumexp(0).item()]
+            found.append([*versions[0, :-1].tolist(), versions[:, -1].logsumexp(0).item()])
         return found
 
     def log_probs(self, rows: Sequence[tuple[list[int], list[int]]]) -> list[list[float]]:
@@ -310,12 +323,12 @@ class Server:
             for (prompt, answer), choice in zip(rows, sorted(reply["choices"], key=itemgetter("index")), strict=True):
                 entries = choice["prompt_logprobs"][len(prompt) :]  # Entry i is about token i.
                 found.append([entry[str(token)]["logprob"] for token, entry in zip(answer, entries, strict=True)])
-            if not all(-math.inf < value <= 1e-3 for value in chain(*found)):
+            if not all(-9999 < value <= 1e-3 for value in chain(*found)):  # vLLM sends that for minus infinity.
                 raise ValueError("these are not log-probabilities; serve with the default --logprobs-mode")
             return found
 
         ids = [prompt + answer for prompt, answer in rows]
-        body = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        body = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 1}  # 0 would skip vLLM's checks.
         return self.request("/v1/completions", body, read)
 
     @torch.no_grad()
@@ -323,10 +336,19 @@ class Server:
         """As `common.check_can_stop`, which needs logits, but at the end of one plainly finished answer."""
         (example,) = common.easy_question(self.student)
         batch = common.Batch([example])
+        self.read([example])
         theirs = self(batch)[-1].exp()
         q = self.student.head(self.student(batch).hidden[-1:])[0].softmax(-1)
         if theirs > 0.1 and q[self.student.stop_ids].sum() < theirs / 5 and q[example.answer[-1]] < 1e-4:
             raise common.Mistake("the student can't learn to stop with this loss. Warm it up with sft.py or kd.py")
+
+    def check_weights(self, example: common.Example, known: common.Row) -> None:
+        """A name doesn't say which weights are served. The log p of a prompt's tokens, which are `known` later, do."""
+        ids = self.in_own_template(example).prompt[-64:] + self.student.stop_ids[:1]
+        (found,) = common.on_rank_zero(lambda: self.log_probs([(ids[:1], ids[1:])]))
+        before = known.setdefault(self.name, found)
+        if fmean(abs(then - now) for then, now in zip(before, found, strict=True)) > 0.05:  # beyond bf16's rounding
+            raise common.Mistake(f"{self.address} serves other weights than the run began with. Serve those again")
 
 
 # --- The run ---
@@ -334,7 +356,13 @@ class Server:
 
 def main(args: Args) -> None:
     sources = by_name(args.teacher)
-    servers = {name: Server(source, args.server_timeout) for name, source in sources.items() if "://" in source}
+    addresses = {name: source for name, source in sources.items() if "://" in source}
+    if addresses and args.out and Path(args.out, "results.json").exists():  # Its servers may be gone.
+        return common.say(
+            f"{args.out} is finished: its metrics are in results.json. For a new run, choose another --out."
+        )
+    keys = {name: f"VLLM_API_KEY_{name.upper()}" if len(addresses) > 1 else "VLLM_API_KEY" for name in addresses}
+    servers = {name: Server(address, args.server_timeout, keys[name]) for name, address in addresses.items()}
     # The run records which model is served and not where, so that it resumes at another address.
     recorded = sources | {name: f"served:{quote(server.name)}" for name, server in servers.items()}
     args = args.changed(teacher=tuple(f"{name}={source}".removeprefix("=") for name, source in recorded.items()))
@@ -360,23 +388,22 @@ def main(args: Args) -> None:
                 server.check_can_stop()
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        if data.dev and run.needs_baselines:
-            run.report_baseline("untrained", *evaluate(student, data.dev, args, args.generates_on_dev))
-            generate = args.generates_on_dev and args.parallel == "ddp"  # To decode, each rank needs the whole teacher.
-            for name, model in models.items():
-                run.report_baseline(f"teacher {name}".strip(), *evaluate(model, data.dev, args, generate))
+        only_teacher = partial(evaluate, models[""], args=args) if "" in models else None
+        run.evaluate_with(partial(evaluate, student, args=args), student.save, only_teacher)
+        for name in filter(None, models if data.dev and run.needs_baselines else ()):
+            run.report_baseline(f"teacher {name}", *evaluate(models[name], data.dev, args))  # type: ignore[arg-type]
 
+        unchecked = list(servers.values())
         for step in run.steps(rows, student.weights, [optimizer], scaler):
             prompts = step_prompts(data.train, step, args)
             try:
+                while unchecked:  # now that `run.state` is restored
+                    unchecked.pop().check_weights(data.train[0].with_answer([]), run.state.setdefault("served", {}))
                 metrics = train_step(student, {**models, **servers}, optimizer, scaler, prompts, step, args, run)
-            except ServerError as error:  # Every rank gets it, before the update.
+            except (ServerError, common.Interrupted) as error:  # Every rank gets it, before the update.
                 run.save_and_stop(step - 1, str(error))
             run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, student.save)
-            run.checkpoint(step)
+            run.end_step(step)
         run.save_final(student.save)
 
         if data.tests and run.best:
@@ -397,9 +424,6 @@ def pair_teachers(student: common.Model, models: list[common.Model], servers: di
         server.pair(student, tokenizers.get(name), args)
     for model in models:
         common.pair_models(model, student)
-    for model in models:
-        model.width = student.width
-        student.reserved_per_turn = max(student.reserved_per_turn, model.reserved_per_turn)
     for server in servers.values():
         server.in_own_template = common.TeacherPrompts(student, server.tokens)
 
@@ -429,9 +453,7 @@ def check_rows(train: common.Split, student: common.Model, servers: dict[str, Se
     return f"{zlib.crc32(json.dumps(names).encode()):08x}"
 
 
-def evaluate(
-    model: common.Model, split: common.Split, args: Args, generate: bool = True
-) -> tuple[common.Scores, list[common.Prediction]]:
+def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[common.Scores, list[common.Prediction]]:
     """Cross-entropy on the references, and the metrics of the model's answers: in all, and on each teacher's rows."""
 
     def cross_entropy(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -440,7 +462,7 @@ def evaluate(
     def sums(batch: common.Batch) -> dict[str, Tensor]:
         return common.chunked(cross_entropy, model(batch), batch.labels)
 
-    scores, predictions = common.evaluate(model, split, sums, sample if generate else None, args)
+    scores, predictions = common.evaluate(model, split, sums, sample, args)
     for name in by_name(args.teacher):
         taught = [prediction for prediction in predictions if teacher_of(split[prediction.place], args) == name]
         scores |= labelled(common.mean_scores(taught), name)

@@ -62,6 +62,10 @@ class Args(common.DistillationArgs):
         if self.loss == "topk_kl" and self.store_top_k == 1:
             raise common.Mistake("--loss topk_kl is always 0 with --store-top-k 1; use 2 or more")
 
+    @property
+    def samples_in_training(self) -> bool:
+        return False
+
 
 # --- The buckets, and the divergences between them ---
 
@@ -386,7 +390,7 @@ def main(args: Args) -> None:
         encode = common.Encoder(student, args, needs_prompt=student.seq2seq)
         data = common.load_data(args, encode, run.scratch)
         covers_modes = args.loss in ("forward_kl", "skew_kl", "topk_kl") or (args.loss == "jsd" and args.beta == 0)
-        begins_training = data.train and not args.only_store and not args.upgraded
+        begins_training = data.train and not args.only_store and not data.train.is_resumed
         if begins_training and student.borrows_template and not covers_modes and args.kd_ratio == 1:
             raise common.Mistake(
                 f"a base student can't learn to stop with --loss {args.loss}, which isn't mode covering. "
@@ -419,26 +423,26 @@ def main(args: Args) -> None:
         student.load()
         optimizer = adamw(student.weights.values(), args)
         scaler = torch.amp.GradScaler(common.device().type, enabled=args.dtype == "fp16")
-        on_dev = store if data.dev and not store.missing_rows(data.dev) else None  # Otherwise there is no divergence.
-        if data.dev and run.needs_baselines:
-            run.report_baseline("untrained", *evaluate(student, on_dev, data.dev, args, args.generates_on_dev))
+
+        def measure(split: common.Split) -> tuple[common.Scores, list[common.Prediction]]:
+            return evaluate(
+                student, store if split is data.dev and not store.missing_rows(split) else None, split, args
+            )
+
+        run.evaluate_with(measure, student.save)
 
         for step in run.steps(len(data.train), student.weights, [optimizer], scaler):
             examples = data.train.step_share(step, args)
             lr = learning_rate(args.lr, step, run.total_steps, args)
             metrics = train_step(student, store, optimizer, scaler, examples, lr, args)
             run.log(step, metrics)
-            if data.dev and run.eval_due(step):
-                scores, predictions = evaluate(student, on_dev, data.dev, args, args.generates_on_dev)
-                run.report_dev(step, scores, predictions, args.best_metric, student.save)
-            run.checkpoint(step)
+            run.end_step(step)
         run.save_final(student.save)
 
         if data.tests and run.best:
             student.load(run.best)
         for name, split in data.tests.items():
-            scores, predictions = evaluate(student, None, split, args)
-            run.report_test(name, scores, predictions)
+            run.report_test(name, *evaluate(student, None, split, args))
         run.finish()
 
 
@@ -461,7 +465,7 @@ def _check_rows(store: Store, train: common.Split) -> None:
 
 
 def evaluate(
-    student: common.Model, store: Store | None, split: common.Split, args: Args, generate: bool = True
+    student: common.Model, store: Store | None, split: common.Split, args: Args
 ) -> tuple[common.Scores, list[common.Prediction]]:
     """Cross-entropy and the buckets' divergence on the references, and the metrics of the student's answers."""
 
@@ -475,7 +479,7 @@ def evaluate(
     def sums(batch: common.Batch) -> dict[str, Tensor]:
         return common.chunked(losses, student(batch), batch.labels, *(store(batch) if store else ()))
 
-    return common.evaluate(student, split, sums, sample if generate else None, args)
+    return common.evaluate(student, split, sums, sample, args)
 
 
 # --- The same in every script: sampling and the optimizer ---

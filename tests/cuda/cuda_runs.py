@@ -7,7 +7,7 @@ import jobs
 import pytest
 import torch
 from devices import EVERY_PATH, FASTEST_WAY, SIMULATED
-from helpers import ROOT, metrics, random_rows, ranking_rows, run, weights, write_rows
+from helpers import metrics, random_rows, ranking_rows, run, weights, write_rows
 
 import common
 import promptkd
@@ -92,8 +92,8 @@ def test_a_run_takes_the_fast_paths_and_agrees_with_the_cpu(tiny, tmp_path, scri
 
 
 @slow
-def test_a_released_script_runs_whole_on_the_device(tiny, tmp_path, monkeypatch):
-    (released,) = ROOT.glob("tests/stored/runs/*/code/*/promptkd.py")
+def test_a_released_script_runs_whole_on_the_device(tiny, stored, tmp_path, monkeypatch):
+    released = min(stored.glob("runs/*/code/*/promptkd.py"))
     shutil.copy(released, tmp_path / "old_fork.py")
     monkeypatch.syspath_prepend(tmp_path)
     flags = flags_for("promptkd", ["llama", "gpt2"], tiny, tmp_path) | {"no_baselines": None}

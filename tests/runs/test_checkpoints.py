@@ -54,8 +54,8 @@ def test_a_damaged_one_falls_back_to_the_one_before(tmp_path, capsys, name, dama
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     path = toy.train(tmp_path, kill_in=2) / "checkpoints/step-1/step.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
-    with pytest.raises(common.Mistake, match="format version 4"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 5}))
+    with pytest.raises(common.Mistake, match="format version 5"):
         toy.train(tmp_path)
     assert saved(tmp_path) == ["step-1"]
 

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import runpy
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import toy
@@ -14,9 +16,11 @@ TEXT = Path(toy.__file__).read_text()
 EDITED = TEXT.replace("weight - 3", "weight - 4")
 
 
-def fork(folder, text, **options):
+def fork(folder, text, out="run", **options):
     (folder / "mine.py").write_text(text)
-    runpy.run_path(str(folder / "mine.py"))["train"](folder / "run", **options)
+    with pytest.MonkeyPatch.context() as patch:  # as `python mine.py` would have it
+        patch.setitem(sys.modules, "__main__", SimpleNamespace(__file__=folder / "mine.py"))
+        runpy.run_path(str(folder / "mine.py"))["train"](out and folder / out, **options)
 
 
 def recorded(out):
@@ -50,9 +54,8 @@ def test_a_finished_run_of_other_code_is_refused(tmp_path):
 
 def test_a_fork_gets_a_default_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    toy.main(toy.Args(steps=1))
-    Path("mine.py").write_text(EDITED)
-    runpy.run_path("mine.py")["main"](toy.Args(steps=1))
+    toy.train("")
+    fork(tmp_path, EDITED, out="")
     assert sorted(folder.name.partition("-")[0] for folder in Path("runs").iterdir()) == ["mine", "toy"]
 
 

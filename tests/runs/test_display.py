@@ -15,7 +15,7 @@ def test_outside_a_terminal_progress_is_a_line_a_minute(monkeypatch, capsys):
     monkeypatch.setattr(display, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     progress = display.Progress(2, 10)
     for step in range(3, 11):
-        progress.show(step, {"loss": 1.5, "tokens": 4000}, 2)
+        progress.show(step, {"loss": 1.5, "tokens": 4}, 2000)
     progress.close()
     said = capsys.readouterr()
     left = {3: "02:20", 6: "01:20", 9: "00:20", 10: "00:00"}
@@ -34,6 +34,6 @@ def test_the_last_lines_set_the_baselines_beside_the_result_after_a_resume(tmp_p
     toy.train(tmp_path, kill_in=3)
     toy.train(tmp_path)
     heading, row, ending = capsys.readouterr().out.splitlines()[-3:]
-    assert heading.split() == ["dev", "untrained", "trained", "teacher"]
-    assert row.split() == ["loss", "9.4667", f"{results(tmp_path)['dev']['loss']:.5g}", "0.25"]
+    assert heading.split() == ["dev", "untrained", "teacher", "trained"]
+    assert row.split() == ["loss", "9.467", "0.25", f"{results(tmp_path)['dev']['loss']:.4g}"]
     assert ending.startswith(f"Done. The model is in {tmp_path / 'best'}")

@@ -118,7 +118,7 @@ def test_a_baseline_may_have_any_name(tmp_path, capsys):
         for step in run.steps(1, {}, [], SCALER):
             run.report_dev(step, {"loss": 1.0}, [], None, str)
         run.finish()
-    assert re.search(r"dev +trained +oracle\nloss +1 +0.5", capsys.readouterr().out)
+    assert re.search(r"dev +oracle +trained\nloss +0.5 +1", capsys.readouterr().out)
     assert json.loads((tmp_path / "predictions/baselines/oracle.jsonl").read_text()) == {"prediction": "yes"}
 
 

@@ -1,11 +1,14 @@
 """A scheduler's signal ends a run in good order, wherever it arrives. tests/test_scripts.py has it during a step."""
 
+import os
 import signal
 
 import pytest
 import toy
-from helpers import SMALL
+from helpers import SMALL, run
 from processes import assert_identical, signal_before, spawn
+
+import sft
 
 
 @pytest.mark.parametrize(
@@ -28,3 +31,19 @@ def test_the_programs_own_handlers_come_back(tmp_path):
     before = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGUSR1)
     toy.train(tmp_path, kill_in=2)
     assert (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGUSR1)) == before
+
+
+def test_a_finished_step_does_not_wait_behind_its_evaluation(tiny, rows, tmp_path, monkeypatch):
+    def signalling(model, examples, *others):
+        calls.append(len(examples))
+        os.kill(os.getpid(), signal.SIGTERM)
+        return sample(model, examples, *others)
+
+    flags = {"model": tiny(), "train": rows, "dev": rows, "steps": 2, "eval_every": 1, "eval_batch_size": 2}
+    flags |= {"no_baselines": True}
+    calls, sample = [], sft.sample
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(sft, "sample", signalling)
+        run(sft, tmp_path / "cut", **flags)
+    assert calls == [2] and (tmp_path / "cut/checkpoints/step-1").exists()
+    assert_identical(run(sft, tmp_path / "cut", **flags), run(sft, tmp_path / "whole", **flags))
