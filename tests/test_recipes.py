@@ -31,22 +31,20 @@ def made_up(count, split="train", **templates):
 
 
 def promptkd(data):
-    fields = {"instruction": "Say {}", "input": "", "prompt": "Say {}: ", "output": "It is {}"}
+    fields = {"instruction": "Say {}", "input": "", "prompt": "Say {}: ", "output": "It is now {} again"}
     put(data / "dolly/raw.jsonl", made_up(1004, **fields))
     for name in ("dolly", "self-inst", "Vicuna", "sinst/11_", "uinst/11_"):
         put(data / name / "valid.jsonl", made_up(2, **fields))
     return ["sft", "kd", "seqkd", "gkd", "minillm", "promptkd", "teacher"], "uinst rougeL", {}
 
 
-def trial(data):
-    for name, count in (("train", 104), ("test", 4)):
-        put(data / f"{name}.jsonl", made_up(count, name, instruction="Say {}", context="", response="It is {}"))
-    put(data / "ni.jsonl", [{"instruction": f"Name {i}", "input": "", "output": ["one"]} for i in range(4)])
-    paths = {
-        name: str(data / f"{file}.jsonl") for name, file in (("TRAIN", "train"), ("TEST", "test"), ("SUPER_NI", "ni"))
-    }
-    methods = ["sft", "on-policy", "promptkd"]
-    return [*methods, "warm-up", "teacher", *methods], "super-ni rougeL", paths | {"SEEDS": "0"}
+def banking77(data):
+    data.mkdir()
+    for split, numbers in (("train", range(24)), ("test", range(30, 36))):
+        lines = [f"Question {n},{'yn'[n % 2]}\n" for n in numbers]
+        (data / f"{split}.csv").write_text("text,category\n" + "".join(lines))
+    names = ["teacher", "fine-tuned", "distilled", "seqkd", "kd", "on-policy", "promptkd"]
+    return names, "test accuracy", {"LAYERS": "1", "STEPS": "2"}
 
 
 def bild(data):
@@ -68,7 +66,10 @@ def cpm2(data):
 def tuning(data):
     (data / "splits/default").mkdir(parents=True)
     for split, count in (("train", 103), ("dev", 2), ("test", 2)):
-        instances = [{"id": str(i), "input": f"word {i}", "output": ["one"]} for i in range(count)]
+        instances = [
+            {"id": str(i), "input": f"word {i}", "output": ["one two three four", f"{i}"][:: -1 if i % 2 else 1]}
+            for i in range(count)
+        ]
         task = {"Definition": ["Count."], "Categories": ["Sums"], "Positive Examples": [], "Negative Examples": []}
         put(data / f"tasks/{split}_task.json", task | {"Instances": instances}, array=True)
         (data / f"splits/default/{split}_tasks.txt").write_text(f"{split}_task\n")
@@ -94,12 +95,15 @@ def context(data):
 
 
 def stored(data):
-    return ["sft", "live", "stored", "stored-jsd"], "test rougeL", trial(data)[2]
+    for name in ("train", "test"):
+        put(data / f"{name}.jsonl", made_up(4, name, instruction="Say {}", context="", response="It is now {} again"))
+    paths = {name.upper(): str(data / f"{name}.jsonl") for name in ("train", "test")}
+    return ["sft", "live", "stored", "stored-jsd"], "test rougeL", paths
 
 
 def distilbart(data):
     for split in ("train", "test"):
-        put(data / f"{split}.jsonl", made_up(4, split, document="Day {} was fine.", summary="Fine {}"))
+        put(data / f"{split}.jsonl", made_up(4, split, document="Day {} was fine.", summary="A fine day, number {}"))
     return ["fine-tuned", "kd", "seqkd"], "test rougeL", {"LAYERS": "1"}
 
 
@@ -109,7 +113,7 @@ def maths(data):
     return ["on-policy", "with-reward", "warm-up"], "test accuracy", {}
 
 
-RECIPES = [maths, context, stored, distilbart, promptkd, trial, bild, cpm2, tuning, reft]
+RECIPES = [maths, context, stored, distilbart, promptkd, banking77, bild, cpm2, tuning, reft]
 
 
 def settings(recipe, tiny, tmp_path):

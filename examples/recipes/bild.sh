@@ -13,7 +13,7 @@ awk 1 "$DATA"/*/eval/input_*.jsonl > "$rows/tasks.jsonl"  # Each row names its t
 
 # For the F1 of CB, MultiRC and ReCoRD, run report.py again with --metric f1.
 # There is no dev set, so the last model is scored. The published limit of 1,024 tokens holds for each part alone.
-all=(--train "$DATA"/*/train/input_*.jsonl --test "$rows/tasks.jsonl" --eval-every 0 --template '{instruction}{input}'
+all=(--train "$DATA"/*/train/input_*.jsonl --test "$rows/tasks.jsonl" --eval-every 0 --template '{instruction}{input}' --raw
     --max-prompt-length 1024 --max-new-tokens 1024 --temperature 0
     --batch-size 64 --micro-batch-size 2 --schedule cosine --betas 0.9 0.95 --weight-decay 1e-4)
 supervised=("${all[@]}" --lr 1e-5 --epochs 3 --warmup 64 --loss-top-k 1024)

@@ -12,7 +12,7 @@ MODEL=${MODEL:-codellama/CodeLlama-7b-hf} TASK=${TASK:-svamp}
 # The published code picks its best checkpoint on the test set. Here it is picked on held-out training rows.
 # The prompt is its own, and answers are judged by its rule, under which a number within 0.01 is right.
 all=(--model "$MODEL" --test "$DATA/${TASK}_test_set.json" --max-prompt-length 512 --max-new-tokens 512
-    --template cot --paper-scoring --epochs 40 --batch-size 48 --lr 1e-5 --schedule linear --warmup 0.1 --weight-decay 0)
+    --template cot --raw --paper-scoring --epochs 40 --batch-size 48 --lr 1e-5 --schedule linear --warmup 0.1 --weight-decay 0)
 
 compare sft.py "$TASK-words" "${all[@]}" --train "$DATA/${TASK}_nl.json"
 compare sft.py "$TASK-programs" "${all[@]}" --train "$DATA/${TASK}_python_sdp.json" --answer python

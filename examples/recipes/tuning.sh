@@ -17,7 +17,7 @@ python "$root/examples/prepare.py" super-ni "$DATA/tasks" --splits "$DATA/splits
     --tokenizer "$MODEL" --out "$rows"
 
 # exact_match is the benchmark's own, which deletes all punctuation.
-all=(--model "$MODEL" --train "$rows/train.jsonl" --test "$rows/unseen.jsonl" "$rows/seen.jsonl"
+all=(--model "$MODEL" --train "$rows/train.jsonl" --test "$rows/unseen.jsonl" "$rows/seen.jsonl" --answer-list references
     --max-prompt-length 1024 --max-new-tokens 128 --batch-size 16 --micro-batch-size 2 --epochs 4 --paper-scoring)
 [[ ! -f $rows/dev.jsonl ]] || all+=(--dev "$rows/dev.jsonl")
 efficient=("${all[@]}" --schedule linear --warmup 0.03)
