@@ -8,6 +8,9 @@ The two models are both decoders, or both encoder-decoders.
 
     torchrun --nproc_per_node 8 kd.py --teacher TEACHER --student STUDENT --train rows.jsonl --loss jsd --on-policy 0.5
 
+Unlike the published code: SeqKD is cross-entropy alone, on greedy answers; --beta is the teacher's weight, as in GKD's
+paper; every "KL" is a true KL; dkd and nkd follow BiLD's code. Results: docs/results.md#banking77 and #the-lab.
+
 Shapes: B rows, N scored positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
 Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.

@@ -9,6 +9,9 @@ and p_0 the teacher without it, step k of K has three phases:
 
     torchrun --nproc_per_node 8 promptkd.py --teacher TEACHER --student STUDENT --train rows.jsonl
 
+Unlike the published code: phase 2 ends for the whole batch before phase 3, so the micro-batch size doesn't matter; the
+teacher has no dropout without --teacher-dropout; ExAccErr includes the first token. See docs/results.md#banking77.
+
 Shapes: B rows, L tokens, N answer positions, D embedding width, V vocabulary, m soft tokens.
 Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.

@@ -10,6 +10,8 @@ as a mean over a step's pairs.
 
     torchrun --nproc_per_node 8 rank_ft.py --model google/flan-t5-small --train judgments.jsonl --test candidates.jsonl
 
+Unlike in CPM-2's code, a tie counts as wrong. Results: docs/results.md#ranking.
+
 Shapes: P pairs, V vocabulary.
 """
 

@@ -5,6 +5,9 @@ the answer's tokens, -log q(y), as a mean over a step's tokens or, as in CPM-2, 
 
     torchrun --nproc_per_node 8 seq2seq_ft.py --model google/flan-t5-small --train rows.jsonl --beams 4
 
+Unlike CPM-2's code: there are no sentinel tokens, a soft prompt stands only at the front, a class is chosen among the
+labels, and ROUGE and BLEU are the standard ones. It has no results at size; see docs/recipes.md.
+
 Shapes: B rows, W beams, N answer positions, V vocabulary. q is the next-token distribution, and y the true token.
 Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.

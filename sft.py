@@ -6,6 +6,8 @@ value give the supervised stage of ReFT (Luong et al., arXiv 2401.08967).
 
     torchrun --nproc_per_node 8 sft.py --model MODEL --train rows.jsonl
 
+Unlike ReFT's code, a program runs whole, and "1,000" is a number. Results: docs/results.md#banking77.
+
 Shapes: B rows, N answer positions, V vocabulary. q is the model's next-token distribution, and y the true token.
 Calling a model on a batch gives lazy logits, since all [N, V] are too many to hold. `common.chunked(f, logits, ...)`
 computes them a few positions at a time, and gives the sum over the positions of each value that f returns.

@@ -9,6 +9,8 @@ arXiv 2601.19897) and OPSD (Zhao et al., arXiv 2601.18734).
 
     torchrun --nproc_per_node 8 context_kd.py --student MODEL --train rows.jsonl --teacher-system "Answer in French."
 
+Unlike SDFT's, the teacher is frozen by default. It has no results at size; see docs/recipes.md.
+
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
 `common.chunked(f, logits, ...)` sums f over the positions, and computes only a few positions' logits at a time.
 """

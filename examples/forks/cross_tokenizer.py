@@ -8,6 +8,9 @@ With q the student's next-token distribution:
 
     torchrun --nproc_per_node 8 cross_tokenizer.py --teacher TEACHER --student STUDENT --train rows.jsonl
 
+Unlike the paper's, this loss is exactly forward KL between equal tokenizers: a student token that spans several teacher
+tokens is corrected only where the answer has it, and the last position is ordinary. Results: docs/results.md.
+
 Shapes: B rows, N the student's answer positions, V its vocabulary and W the teacher's. s is [N, V], and t [N, W].
 `common.chunked(f, logits, ...)` sums f over the positions, and computes only a few positions' logits at a time.
 """

@@ -10,6 +10,9 @@ With p the teacher's next-token distribution and q the student's:
 
     torchrun --nproc_per_node 8 distillm.py --teacher TEACHER --student STUDENT --train rows.jsonl --method distillm2
 
+Unlike the published code: φ starts at 0.4, since from 0 a short run never samples; all ranks share one buffer; there is
+no loss on plain text; DistiLLM-2 samples at every step. It has no results at size; examples/lab.py runs it.
+
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
 `common.chunked(f, logits, ...)` sums f over the positions, and computes only a few positions' logits at a time.
 """

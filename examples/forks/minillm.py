@@ -10,6 +10,9 @@ likelier the teacher p finds the rest of the answer than the student q does. Tra
 
     torchrun --nproc_per_node 8 minillm.py --teacher TEACHER --student STUDENT --train rows.jsonl --batch-size 64
 
+It follows the published code as we know it second-hand, but standardises A over a step's answer tokens, without
+padding. That may weaken the policy term, so suspect it first. It has no results at size; examples/lab.py runs it.
+
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
 `common.chunked(f, logits, ...)` sums f over the positions, and computes only a few positions' logits at a time.
 """

@@ -10,6 +10,8 @@ its KL is estimated from the sampled token.
     torchrun --nproc_per_node 8 opd.py --student STUDENT --train rows.jsonl \\
         --teacher maths=FOLDER code=http://localhost:8000 --teacher-column domain --reward-weight 1
 
+It follows no one paper. Results: docs/results.md#two-teachers-and-a-reward.
+
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits, [N, V].
 `common.chunked(f, logits, ...)` sums f over the positions, and computes only a few positions' logits at a time.
 """

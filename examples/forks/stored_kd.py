@@ -9,6 +9,8 @@ The first command writes the store, lets the teacher go, and trains. Later ones 
 
     torchrun --nproc_per_node 8 stored_kd.py --teacher TEACHER --store scores --student STUDENT --train rows.jsonl
 
+It follows no one paper, and has no results at size; examples/lab.py runs it.
+
 Shapes: B rows, N answer positions, V vocabulary. t and s are the teacher's and the student's logits.
 `common.chunked(f, logits, ...)` sums f over the positions, and computes only a few positions' logits at a time.
 """

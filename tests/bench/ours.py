@@ -20,7 +20,7 @@ class Measured(Exception):
 
 
 def command_line(args, folder):
-    pair = ["--teacher", args.teacher, "--student", args.student]
+    pair = ["--teacher", args.teacher, "--student", args.student, "--no-baselines"]
     source = f"{folder}/rows.jsonl"
     words = {
         "promptkd": pair,
