@@ -158,13 +158,13 @@ def main(args: Args) -> None:
     with common.Run("promptkd", args) as run:
         student = common.Model(args.student, args)
         teacher = common.Model(args.teacher, args, trained=False, prefix_length=args.prompt_length)
-        common.pair_models(teacher, student)
+        common.pair_models(teacher, student)  # They now share stop tokens, a context and perhaps a chat template.
         encode = common.Encoder(student, args, needs_answer=False, needs_prompt=True)
-        data = common.load_data(args, encode, run.scratch)
+        data = common.load_data(args, encode, run.scratch)  # This sets --max-new-tokens, and the template to save.
         if args.exposure_bias and not (data.tests or data.dev):
             raise common.Mistake("--exposure-bias needs rows to measure it on; give --test")
         common.estimate_memory(data, student, teacher, samples=True, teacher_samples=args.exposure_bias)
-        run.begin(data, student, teacher)
+        run.begin(data, student, teacher)  # --check ends here, and so does a finished run.
         if data.train:
             common.show_example(data.train[0].with_answer([]), student.tokenizer)
 
@@ -184,7 +184,7 @@ def main(args: Args) -> None:
                 scores |= exposure_bias(student, teacher, split, args)
             return scores, predictions
 
-        run.evaluate_with(measure, save, teacher=partial(evaluate, teacher, None, args=args))
+        run.evaluate_with(measure, save, teacher=partial(evaluate, teacher, None, args=args))  # and evaluate both now
 
         for step in run.steps(len(data.train), weights, optimizers, scaler):
             examples = data.train.step_share(step, args)

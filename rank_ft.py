@@ -154,6 +154,7 @@ def main(args: Args) -> None:
             raise common.Mistake(
                 "--train has no pair to learn from: no query has two documents with different " + str(args.train_on)
             )
+        data.train.digest += pairs.digest_of_scores  # so that a resumed run refuses others
         common.estimate_memory(data, model, pairs=True)
         run.begin(data, model, rows=len(pairs))
         if data.train:
@@ -342,6 +343,7 @@ class Pairs:
     def __init__(self, candidates: common.Split, by_score: bool = False) -> None:
         self._candidates = candidates
         judged = judgments(candidates, by_score)
+        self.digest_of_scores = hashlib.sha256(judged.tobytes()).hexdigest() if by_score else ""
         # Sorted by query and then label, the candidates worse than i are order[query_start[i] : label_start[i]].
         self._order = judged.argsort(kind="stable")
         ordered = judged[self._order]
@@ -375,17 +377,17 @@ def evaluate(model: common.Model, split: common.Split, args: Args) -> tuple[comm
         for part in common.split_in_step(examples, args.micro_batch_size):
             for example, score in zip(part, relevance(model, part, args).tolist(), strict=True):
                 shown = example.row | {"group": _query_of(example), "scored_by": "rank_ft", "columns": example.columns}
+                shown |= {"list_id": example.index} if shown.pop("listed", False) else {}
                 predictions.append(common.Prediction(example.place, shown, {"score": score}))
     predictions = common.gather_predictions(predictions)
     by_score = all(shown["label"] is None for _, shown, _ in predictions)  # Then the teacher's order is the truth.
     queries = defaultdict(list)
     for _, shown, score in predictions:
-        shown.pop("listed", None)
         label = shown["columns"].get("score") if by_score else shown["label"]
         queries[shown.pop("group")].append(score | {"label": label})
     scores = ranking_scores(list(queries.values()), args.rank_temperature)
-    grades = [row["label"] or 0 for rows in queries.values() for row in rows]
-    if by_score or min(grades, default=0) > 0:  # These need documents that are irrelevant, and nDCG needs gains.
+    all_relevant = sum(all((row["label"] or 0) > 0 for row in rows) for rows in queries.values())
+    if by_score or all_relevant > len(queries) / 2:  # These need documents that are irrelevant, and nDCG needs gains.
         scores = {name: scores[name] for name in scores if name not in ("mrr", "map", *["ndcg@10"] * by_score)}
     return scores, predictions
 

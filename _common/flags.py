@@ -3,6 +3,7 @@
 import argparse
 import copy
 import math
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -319,11 +320,8 @@ class Args(TuneArgs, ModelArgs, RunArgs, DataArgs):
     def model_names(self) -> list[str]:
         """What --model, --student and --teacher name. One of several teachers is written NAME=TEACHER."""
         given = [getattr(self, role, ()) for role in ("model", "student", "teacher")]
-        return [
-            one
-            for names in given
-            for one in ([names] if isinstance(names, str) else [n.split("=", 1)[-1] for n in names])
-        ]
+        names = [name for one in given for name in ([one] if isinstance(one, str) else one)]
+        return [name if os.path.exists(name) else name.split("=", 1)[-1] for name in names]
 
     def idle_flags(self) -> dict[str, str]:
         """The flags that would do nothing in this run, each with what it needs. A new run refuses them."""

@@ -78,6 +78,7 @@ def test_without_a_context_it_is_on_policy_kd(tiny, rows, tmp_path):
     assert metrics(ours, "loss") == pytest.approx(metrics(run(kd, tmp_path / "kd", on_policy=1, **flags), "loss"))
 
 
+@pytest.mark.slow
 def test_under_lora_one_copy_teaches_as_two_do(given, tmp_path, capsys):
     given |= {"tune": "lora", "lr": 0.05, "dev": given["train"], "best_metric": "divergence", "micro_batch_size": 3}
     one = run(context_kd, tmp_path / "one", **given)
@@ -88,6 +89,7 @@ def test_under_lora_one_copy_teaches_as_two_do(given, tmp_path, capsys):
         assert metrics(one, name, split) == pytest.approx(metrics(two, name, split), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tune", ["full", "lora"])
 def test_a_moving_teacher_resumes_and_no_context_reaches_the_student(given, tmp_path, tune):
     unseen = write_rows(tmp_path / "unseen.jsonl", random_rows(2, seed=1))  # These have no context.

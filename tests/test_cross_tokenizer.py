@@ -193,6 +193,7 @@ def test_a_step_against_dense_float64_with_each_model_in_its_own_template(tiny, 
     assert (first["loss"], first["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_with_one_tokenizer_a_run_on_references_is_kds(tiny, given, tmp_path):
     given |= {"teacher": tiny("llama", 1, spell={"merges": OUR_MERGES})}
     ours = run(cross_tokenizer, tmp_path / "ours", on_policy=0, keep_blanks=True, **given)
@@ -249,6 +250,7 @@ def test_each_kind_of_row_is_taught_its_own_end_token(tiny, tmp_path):
     assert divergence("both", [plain, chat]) == pytest.approx(sum(expected) / 4, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_it_resumes(given, tmp_path):
     given |= {"on_policy": 0.5, "top_k": 2, "dropout": 0.1, "dev": given["train"], "test": given["train"]}
     assert set(metrics(assert_resumes_exactly(cross_tokenizer, tmp_path, 3, **given), "on_policy")) == {0, 1}

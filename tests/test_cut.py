@@ -103,6 +103,7 @@ def test_each_stack_of_a_t5_is_cut_by_itself(tiny, tmp_path, family, encoder_lay
     assert_generates_alike_with_and_without_a_cache(student)
 
 
+@pytest.mark.slow
 def test_a_cut_bart_learns_from_its_teacher(tiny, rows, tmp_path):
     folder = tiny("bart", decoder_layers=4)
     student, teacher = cut_into(tmp_path / "student", folder, layers=2), reference(folder, torch.float32)

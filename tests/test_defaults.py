@@ -134,6 +134,7 @@ def test_the_student_takes_its_teachers_template_and_stops(tiny, chat_teacher, c
     assert results(again)["colours"]["loss"] < 0.1  # Its replies still end on the token that it has learnt.
 
 
+@pytest.mark.slow
 def test_a_student_without_a_teacher_takes_them_from_the_store(tiny, chat_teacher, colours, tmp_path):
     flags = {"student": tiny("llama", spell={}), "train": colours, "store": tmp_path / "store"} | WHOLE
     run(stored_kd, tmp_path / "first", teacher=chat_teacher, only_store=True, **flags)

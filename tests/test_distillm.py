@@ -51,6 +51,7 @@ def test_the_ends_of_the_skew_and_what_the_detach_changes():
     assert not torch.allclose(*torch.autograd.grad(fixed, s), *torch.autograd.grad(whole, s), atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "share"), [("gpt2", 0), ("gpt2", 1), ("t5", 1)])
 def test_at_its_ends_it_is_kd(tiny, given, tmp_path, capsys, family, share):
     given |= {"teacher": tiny(family, 1), "student": tiny(family), "eval_every": 0}
@@ -76,6 +77,7 @@ def test_the_buffer_holds_the_latest_answers_and_replays_them_after_their_own_pr
             assert all(0 < pairs.count(pair) <= latest.count(pair) for pair in pairs)
 
 
+@pytest.mark.slow
 def test_the_share_rises_with_the_dev_loss_and_a_half_full_buffer_resumes(given, tmp_path):
     dev = write_rows(tmp_path / "dev.jsonl", random_rows(4, seed=1))
     given |= REPLAYING | {"share": 0.5, "dev": dev, "eval_every": 1, "loss_rise": 0.01, "keep": 0, "dropout": 0.1}
@@ -116,6 +118,7 @@ def test_whole_steps_of_distillm2_against_a_dense_float64_reference(given, tmp_p
         assert (record["loss"], record["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_distillm2_resumes(given, tmp_path):
     assert_resumes_exactly(distillm, tmp_path, 2, **given | {"method": "distillm2", "dev": given["train"]})
 

@@ -225,6 +225,7 @@ def test_programs(program, expected):
     assert run_program(program, 60) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", ["while True: pass", "import time; time.sleep(600)"])
 def test_a_program_that_never_ends_is_ended(tmp_path, body):
     program = f"import os\nopen({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))\n{body}"

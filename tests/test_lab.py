@@ -165,6 +165,7 @@ def test_a_student_with_a_vocabulary_of_its_own(tmp_path, monkeypatch):
     assert sizes[0] == 270 < sizes[1] and sum(metrics(run, "tokens")) > 0
 
 
+@pytest.mark.slow
 def test_exposure_bias_is_the_mean_of_ten_parts_with_students_interval(tiny, tmp_path):
     for name, seed in (("teacher", 1), ("student", 0)):
         shutil.copytree(tiny(seed=seed), tmp_path / name / "final")

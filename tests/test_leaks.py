@@ -111,6 +111,8 @@ def test_what_a_source_or_a_teacher_was_trained_on_is_never_scored(trained, tiny
     student = run(kd, tmp_path / "student", teacher=trained, student=tiny(seed=1), train=other, test=test, steps=1)
     assert prompts_tested(student) == unseen
     assert prompts_tested(run(sft, tmp_path / "later", model=student / "final", test=test)) == unseen
+    copy = run(sft, tmp_path / "lr=0", model=trained, steps=0) / "final"
+    assert prompts_tested(run(sft, tmp_path / "copied", model=copy, test=test)) == unseen
     cut.main(["--teacher", str(trained), "--layers", "1", "--out", str(tmp_path / "cut")])
     assert prompts_tested(run(sft, tmp_path / "pruned", model=tmp_path / "cut", test=test)) == unseen
     assert not [*trained.rglob("*.npz"), *(tmp_path / "cut").rglob("*.npz")]  # People publish those folders.

@@ -144,6 +144,7 @@ def test_a_student_that_equals_its_teacher_gets_no_gradient(given, tmp_path):
     assert metrics(out, "grad_norm")[0] < 1e-5
 
 
+@pytest.mark.slow
 def test_it_resumes_within_a_round_and_refuses_other_plain_text(given, tmp_path):
     given |= {"plain_text": write_rows(tmp_path / "text.jsonl", TEXTS), "dev": given["train"], "test": given["train"]}
     assert_resumes_exactly(minillm, tmp_path, 3, **given)

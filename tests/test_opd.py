@@ -430,6 +430,11 @@ def test_other_weights_under_the_same_name_are_refused_and_a_finished_run_needs_
     assert "is finished" in capsys.readouterr().out
 
 
+def test_two_servers_may_give_one_name_to_different_weights(given, tiny, serve, tmp_path):
+    x, y = (serve(tiny("llama", seed), root=given["teacher"]) for seed in (1, 2))
+    assert metrics(run(opd, tmp_path / "run", **given | two(x.address, y.address) | {"steps": 1}), "step") == [1]
+
+
 def test_a_step_is_one_round_of_requests_in_slices(given, serve, tmp_path, monkeypatch):
     monkeypatch.setattr(opd, "ROWS_IN_A_REQUEST", 4)
     server = serve(given["teacher"])

@@ -135,6 +135,7 @@ def test_the_three_initialisations(tiny):
     assert torch.equal(noise, initial("random", 200)) and not torch.equal(noise, initial("random", 200, seed=1))
 
 
+@pytest.mark.slow
 def test_teacher_dropout_acts_in_the_prompt_phase_only(tiny, rows, tmp_path):
     given = {"teacher": tiny(seed=1), "student": tiny(), "train": rows, "steps": 1, "eval_every": 0, "prompt_lr": 0}
     (off,), (on,) = (metrics(run(promptkd, tmp_path / str(x), teacher_dropout=x, **given)) for x in (False, True))
@@ -201,6 +202,7 @@ def test_exposure_bias_against_its_definition(tiny, rows, tmp_path, sampled):
         assert scores[f"exaccerr/{length}"] == pytest.approx(100 * (r - e) / e, abs=0.01)
 
 
+@pytest.mark.slow
 def test_exposure_bias_is_measured_at_each_dev_evaluation(tiny, rows, tmp_path):
     given = {
         "teacher": tiny(seed=1),
@@ -216,6 +218,7 @@ def test_exposure_bias_is_measured_at_each_dev_evaluation(tiny, rows, tmp_path):
     assert first != last == pytest.approx(results(again)["d"]["exaccerr/8"], abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_prompted_teacher_is_evaluated_under_the_best_steps_prompt(tiny, rows, tmp_path, capsys):
     held = random_rows(4, seed=1)
     dev = write_rows(tmp_path / "held.jsonl", held)
@@ -241,6 +244,7 @@ def test_the_prompted_teacher_is_evaluated_under_the_best_steps_prompt(tiny, row
     assert f"before: {before['prediction']!r}\n  after:  {after['prediction']!r}" in said
 
 
+@pytest.mark.slow
 def test_prompts_alone_are_enough_to_learn_from(tiny, tmp_path):
     prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": word} for word in VOCABULARY[3:]])
     out = run(promptkd, tmp_path / "run", teacher=tiny(seed=1), student=tiny(), train=prompts, steps=20, lr=0.01)

@@ -21,9 +21,11 @@ from helpers import (
     run,
     write_rows,
 )
+from teachers import interrupt
 
 import common
 import rank_ft
+from examples import report
 
 FLAGS = {"template": "{query} m {document} l", "relevant_token": "k"}
 
@@ -105,6 +107,7 @@ def test_a_step_against_a_dense_reference(tiny, tmp_path, family):
     assert (record["loss"], record["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=2e-4)
 
 
+@pytest.mark.slow
 def test_it_learns_and_then_reranks_candidates_without_labels(tiny, tmp_path):
     data = [{"query": query, "pos": f"{query} a", "neg": [f"{query} b", "b"]} for query in "cdefg"]
     train = write_rows(tmp_path / "judged.jsonl", data)
@@ -240,5 +243,21 @@ def test_a_repeated_document_counts_once_unless_its_labels_conflict(tiny, tmp_pa
 
 def test_there_is_no_mrr_or_map_without_an_irrelevant_document(tiny, tmp_path):
     rows = [{"query": "a", "document": text, "label": label} for text, label in (("b", 0.9), ("c", 0.01))]
+    rows += [row | {"query": "b"} for row in rows] + [row | {"query": "c", "label": n} for n, row in enumerate(rows)]
     out = run(rank_ft, tmp_path / "run", model=tiny("t5"), test=write_rows(tmp_path / "a.jsonl", rows), **FLAGS)
     assert "pair_accuracy" in results(out)["a"] and not {"mrr", "map"} & results(out)["a"].keys()
+
+
+def test_a_resumed_run_refuses_other_scores(tiny, tmp_path):
+    flags = ONE_STEP | {"model": tiny("t5"), "train": write_rows(tmp_path / "a.jsonl", SCORED), "steps": 2}
+    interrupt(rank_ft, tmp_path / "run", 2, **flags)
+    write_rows(tmp_path / "a.jsonl", [SCORED[0] | {"score": 9}, SCORED[1]])
+    with pytest.raises(common.Mistake, match="the data of --train has changed"):
+        run(rank_ft, tmp_path / "run", **flags)
+
+
+def test_report_compares_lists_that_share_a_query(tiny, tmp_path, capsys):
+    test = write_rows(tmp_path / "a.jsonl", [{"query": "a", "pos": p, "neg": n} for p, n in ("bc", "de", "fg")])
+    runs = [run(rank_ft, tmp_path / f"run{seed}", model=tiny("t5", seed), test=test, **FLAGS) for seed in (0, 1)]
+    report.main([*map(str, runs), "--baseline", "run0"])
+    assert "ndcg@10 (3 queries)" in capsys.readouterr().out

@@ -43,8 +43,7 @@ def banking77(data):
     for split, numbers in (("train", range(24)), ("test", range(30, 36))):
         lines = [f"Question {n},{'yn'[n % 2]}\n" for n in numbers]
         (data / f"{split}.csv").write_text("text,category\n" + "".join(lines))
-    names = ["teacher", "fine-tuned", "distilled", "seqkd", "kd", "on-policy", "promptkd"]
-    return names, "test accuracy", {"LAYERS": "1", "STEPS": "2"}
+    return ["teacher", "fine-tuned", "distilled"], "test accuracy", {"LAYERS": "1"}
 
 
 def bild(data):
@@ -209,3 +208,10 @@ def test_under_torchrun_two_seeds_share_a_row(tiny, tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     assert row_names(line for line in done.stdout.splitlines() if line.startswith("| ")) == names
     assert len(list(Path(env["OUT"]).glob("[!.]*"))) == 4
+
+
+@pytest.mark.slow
+def test_banking77_goes_on_to_four_methods_over_seeds(tiny, tmp_path):
+    names, _, env = settings(banking77, tiny, tmp_path)
+    status, table = follow(banking77, env | {"STEPS": "1", "SEEDS": "0 1"}, tmp_path, "--epochs 1 --max-new-tokens 4")
+    assert status == 0 and row_names(table) == [*names, "seqkd", "kd", "on-policy", "promptkd"]

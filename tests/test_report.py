@@ -298,6 +298,7 @@ def test_mistakes(made, shown, capsys, words, message):
     assert message in printed.err and not printed.out
 
 
+@pytest.mark.slow
 def test_real_runs_of_sft_and_kd_give_their_own_scores_and_compare(tiny, rows, tmp_path, shown):
     flags = {"train": rows, "test": write_rows(tmp_path / "held.jsonl", random_rows(10, 1)), "steps": 2}
     first = run(sft, tmp_path / "sft", model=tiny(), **flags)

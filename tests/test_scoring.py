@@ -79,7 +79,8 @@ def test_the_reward_is_judged_as_evaluation_is(chatty, tmp_path, monkeypatch, na
 
 @pytest.mark.parametrize(
     ("said", "right", "score"),
-    [("北京。", "北京", 100), ("“Oslo.”", "oslo", 100), ("C", "C++", 0), ("5", "-5", 0), ("314", "3.14", 0)],
+    [("北京。", "北京", 100), ("“Oslo.”", "oslo", 100), ("C", "C++", 0), ("5", "-5", 0), ("314", "3.14", 0)]
+    + [("x!=0", "x=0", 0), ("(a+b)*c", "a+b*c", 0)],
 )
 def test_exact_match_and_f1_share_one_normalisation(said, right, score):
     found = common.score_text(said, [right])

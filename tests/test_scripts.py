@@ -96,7 +96,8 @@ def assert_equal_but_for_rounding(out, whole):
 # --- The result doesn't depend on how the work is cut ---
 
 
-@pytest.mark.parametrize("script", [s if s == "promptkd" else pytest.param(s, marks=pytest.mark.slow) for s in SCRIPTS])
+@pytest.mark.slow
+@pytest.mark.parametrize("script", SCRIPTS)
 def test_micro_batches_ranks_and_sharding_change_nothing(job, tmp_path, script):
     flags = job(script, dropout=0, save_every=0)
     finish(script, tmp_path / "whole", **flags)
@@ -283,11 +284,13 @@ def test_sampled_answers_are_logged(job, tmp_path, script):
     assert len(lines) == 4 and {line["prompt"] for line in lines} < {row["prompt"] for row in random_rows(9)}
 
 
+@pytest.mark.slow
 def test_out_of_memory_says_what_to_lower(job, tmp_path):
     ended = spawn("sft", tmp_path / "run", fault=(exhaust_memory_in_step, 1), **job("sft"))
     assert ended.statuses == [1] and "--micro-batch-size" in ended.err and "Traceback" not in ended.err
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_the_run_and_spoils_nothing(job, tmp_path):
     out = tmp_path / "run"
     ended = spawn("promptkd", out, **job("promptkd", lr=1e30, eval_every=0))
@@ -296,6 +299,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_spoils_nothing(job, tmp_pat
     assert len(list(out.glob("checkpoints/*"))) == len(metrics(out))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_the_others_do_not_hang_when_a_rank_dies(job, tmp_path, parallel):
     ended = spawn("kd", tmp_path / "run", 2, (signal_in_step, 2, signal.SIGKILL, 1), parallel=parallel, **job("kd"))

@@ -57,6 +57,7 @@ def test_a_lower_bound_that_grows_with_k_to_the_dense_loss(loss):
     assert bucketed(torch.tensor([[0, -1e6, -torch.inf]]), torch.tensor([[-900.0, 0, 0]]), 2, loss=loss).isfinite()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("teacher", "student"), [("llama", "gpt2"), ("t5", "flan")])
 def test_with_all_but_one_token_a_run_equals_a_live_teachers(tiny, given, tmp_path, teacher, student):
     given |= {"teacher": tiny(teacher, 1, vocab_size=20), "student": tiny(student), "store_top_k": 15}
@@ -81,6 +82,7 @@ def test_earlier_replies_are_scored_in_the_teachers_own_template(tiny, given, tm
     assert metrics(stored, "loss") == pytest.approx(metrics(live, "loss"), rel=2e-3)
 
 
+@pytest.mark.slow
 def test_the_teacher_is_gone_before_the_student_loads_and_never_needed_again(given, tmp_path, monkeypatch):
     load, loaded = common.Model.load, []
 
@@ -153,6 +155,7 @@ def test_check_sizes_the_store_and_writes_nothing(given, tmp_path, capsys):
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
 
 
+@pytest.mark.slow
 def test_seeds_share_a_row_of_the_report_whichever_wrote_the_store(given, tmp_path, capsys):
     run(stored_kd, tmp_path / "stored-seed0", **given)
     run(stored_kd, tmp_path / "stored-seed1", seed=1, **given | {"teacher": None})
@@ -195,6 +198,7 @@ def test_a_damaged_store_is_refused(given, tmp_path, name, damage):
         run(stored_kd, tmp_path / "run", **given)
 
 
+@pytest.mark.slow
 def test_damaged_rows_of_a_begun_store_are_written_again(given, tmp_path):
     run(stored_kd, tmp_path / "first", only_store=True, **given)
     before = snapshot(given["store"])

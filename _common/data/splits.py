@@ -281,7 +281,8 @@ class _Splitter:
             load_all = partial(self._load, "train", self._train)
             record = record or migrate.record_of(out, self._args, self._train, load_all)
         self._record = record = record or on_rank_zero(self._settle)
-        if not self._train:
+        if not self._train:  # The run may still save its model again.
+            on_rank_zero(partial(replace(record, trained=record.seen).write, self._scratch / leaks.RECORD))
             return Split(datasets.Dataset.from_dict({}), np.arange(0), ""), None
         train = self._load("train", self._train, record=record)
 

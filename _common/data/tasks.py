@@ -50,7 +50,8 @@ def normalise(text: str) -> str:
     """One case, single spaces, and no punctuation, in any script. What a number or a formula needs stays."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-").strip()
     bare = re.sub(r"(?<=\d),(?=\d{3}(?!\d))|(?<=[^\W\d])-(?=[^\W\d])|^\*+(?=\w)|\*+(?=\W*$)", "", text)
-    bare = re.sub(r"(\d\W(?=\d)|(?<![\w.])\.\d|[(\[](?=-?\d)|(?<=\d)[)\]]|[-#%&*/@\\])|\W", _unless_punctuation, bare)
+    brackets = r"[()\[\]{}]|!(?==)" if re.search(r"[+*/=^<>]", bare) else r"[(\[](?=-?\d)|(?<=\d)[)\]]"
+    bare = re.sub(rf"(\d\W(?=\d)|(?<![\w.])\.\d|{brackets}|[-#%&*/@\\])|\W", _unless_punctuation, bare)
     return " ".join((bare.strip() or text).split())  # The answers ? and ! are not the same.
 
 

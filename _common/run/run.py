@@ -246,6 +246,7 @@ class Run:
                 if self.eval_due(step):
                     self._evaluate_dev(step)
         except Interrupted:
+            self._keep_model(step)
             self._save(step, is_evaluated=False)
             self._exit_on_signal(step)
         self.checkpoint(step)
@@ -288,10 +289,7 @@ class Run:
 
     def checkpoint(self, step: int) -> None:
         """End a step: save if that is due by the steps or the clock. After a signal to any rank, save and exit."""
-        if self.args.keep_models and step % self.args.keep_models == 0:
-            (model,) = [model for model in self._models if model.trained]
-            with replacing(self.out / "models" / f"step-{step}") as folder:
-                (self._evaluation[1] if self._evaluation else model.save)(folder)  # type: ignore[attr-defined]
+        self._keep_model(step)
         is_late = self.args.save_every != 0 and time.monotonic() - self._last_saved >= 60 * self.args.save_minutes
         if any(gather(is_late or signals.number)) or self._due(step, self.args.save_every):
             self._save(step)
@@ -302,6 +300,12 @@ class Run:
                 check_storable(self._training, self.state)
             return
         self._exit_on_signal(step)
+
+    def _keep_model(self, step: int) -> None:
+        if self.args.keep_models and step % self.args.keep_models == 0:
+            (model,) = [model for model in self._models if model.trained]
+            with replacing(self.out / "models" / f"step-{step}") as folder:
+                (self._evaluation[1] if self._evaluation else model.save)(folder)  # type: ignore[attr-defined]
 
     def _exit_on_signal(self, step: int) -> None:
         caught = max(gather(signals.number))

@@ -346,9 +346,9 @@ class Server:
 
     def check_weights(self, example: common.Example, known: common.Row) -> None:
         """A name doesn't say which weights are served. The log p of a prompt's tokens, which are `known` later, do."""
-        ids = self.in_own_template(example).prompt[-64:] + self.student.stop_ids[:1]
+        ids = self.in_own_template(example.with_answer([])).prompt[-64:] + self.student.stop_ids[:1]
         (found,) = common.on_rank_zero(lambda: self.log_probs([(ids[:1], ids[1:])]))
-        before = known.setdefault(self.name, found)
+        before = known.setdefault("log_p", found)
         if fmean(abs(then - now) for then, now in zip(before, found, strict=True)) > 0.05:  # beyond bf16's rounding
             raise common.Mistake(f"{self.address} serves other weights than the run began with. Serve those again")
 
@@ -395,12 +395,13 @@ def main(args: Args) -> None:
         for name in filter(None, models if data.dev and run.needs_baselines else ()):
             run.report_baseline(f"teacher {name}", *evaluate(models[name], data.dev, args))  # type: ignore[arg-type]
 
-        unchecked = list(servers.values())
+        unchecked = list(servers)
         for step in run.steps(rows, student.weights, [optimizer], scaler):
             prompts = step_prompts(data.train, step, args)
             try:
                 while unchecked:  # now that `run.state` is restored
-                    unchecked.pop().check_weights(data.train[0].with_answer([]), run.state.setdefault("served", {}))
+                    name = unchecked.pop()
+                    servers[name].check_weights(data.train[0], run.state.setdefault(f"served {name}", {}))
                 metrics = train_step(student, {**models, **servers}, optimizer, scaler, prompts, step, args, run)
             except (ServerError, common.Interrupted) as error:  # Every rank gets it, before the update.
                 run.save_and_stop(step - 1, str(error))

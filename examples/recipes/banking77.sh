@@ -5,7 +5,7 @@
 #
 # Data: git clone https://github.com/PolyAI-LDN/task-specific-datasets (Banking77; Casanueva et al., 2020).
 # Any train.csv and test.csv with the columns text and category will do. Nothing is tuned on the test rows.
-# With STEPS=150 SEEDS="0 1 2", it goes on to compare four methods from one student, for so many steps each.
+# With STEPS=100 SEEDS="0 1 2", it goes on to compare four methods from one student, for so many steps each.
 source "$(dirname "$0")/shared.sh"
 TEACHER=${TEACHER:-HuggingFaceTB/SmolLM2-135M}
 : "${DATA:?give the folder that holds train.csv and test.csv}"
@@ -28,7 +28,8 @@ for name, part in parts.items():
         csv.writer(file).writerows(part)
 PYTHON
 
-all=(--dev "$rows/dev.csv" --test "$DATA/test.csv" --columns prompt=text output=category --lr 3e-4)
+tested=(--test "$DATA/test.csv" --columns prompt=text output=category)
+all=("${tested[@]}" --dev "$rows/dev.csv" --lr 3e-4)
 labelled=("${all[@]}" --train "$rows/labelled.csv" --no-baselines --save-every 0)
 
 train sft.py teacher "${labelled[@]}" --model "$TEACHER" --epochs 4
@@ -46,12 +47,20 @@ train kd.py distilled "${all[@]}" --teacher "$OUT/teacher/best" --student "$OUT/
     --train "$rows/labelled.csv" "$rows/unlabelled.csv"
 report "$OUT"/{teacher,fine-tuned,distilled} --baseline teacher --reference teacher --metric accuracy macro_f1
 
-if [[ -n ${STEPS:-} ]]; then
-    each=("${all[@]}" --train "$OUT/distilled/seqkd.jsonl" --steps "$STEPS" --no-baselines --save-every 0)
-    pair=("${each[@]}" --teacher "$OUT/teacher/best" --student "$OUT/fine-tuned/best")
-    compare sft.py seqkd "${each[@]}" --model "$OUT/fine-tuned/best"
-    compare kd.py kd "${pair[@]}"
-    compare kd.py on-policy "${pair[@]}" --loss reverse_kl --on-policy 1
-    compare promptkd.py promptkd "${pair[@]}"
-    report --baseline seqkd
-fi
+[[ -n ${STEPS:-} ]] || exit 0
+
+# method SCRIPT NAME FLAGS...: trained on the prompts that the teacher has answered. sft.py tests it without the teacher.
+method() {
+    for seed in $SEEDS; do
+        train "$1" ".methods/$2-seed$seed" "${@:3}" --train "$OUT/distilled/seqkd.jsonl" --seed "$seed" \
+            --steps "$STEPS" --lr 3e-4 --eval-every 0 --save-every 0 --no-baselines
+        train sft.py "$2-seed$seed" --model "$OUT/.methods/$2-seed$seed/final" --seed "$seed" "${tested[@]}"
+        compared+=("$OUT/$2-seed$seed")
+    done
+}
+pair=(--teacher "$OUT/teacher/best" --student "$OUT/fine-tuned/best")
+method sft.py seqkd --model "$OUT/fine-tuned/best"
+method kd.py kd "${pair[@]}"
+method kd.py on-policy "${pair[@]}" --loss reverse_kl --on-policy 1
+method promptkd.py promptkd "${pair[@]}"
+report --baseline seqkd

@@ -68,6 +68,7 @@ def test_with_no_checkpoints_asked_for_a_kill_in_test_scoring_costs_no_training(
     assert_identical(out, toy.train(tmp_path / "whole", save_every=0))
 
 
+@pytest.mark.slow
 def test_each_rank_gets_its_own_state_back(tmp_path):
     out = tmp_path / "run"
     assert spawn("toy", out, 2, (signal_in_step, 2, signal.SIGTERM), **toy.FLAGS).statuses == [143, 143]

@@ -33,6 +33,7 @@ def test_the_programs_own_handlers_come_back(tmp_path):
     assert (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGUSR1)) == before
 
 
+@pytest.mark.slow
 def test_a_finished_step_does_not_wait_behind_its_evaluation(tiny, rows, tmp_path, monkeypatch):
     def signalling(model, examples, *others):
         calls.append(len(examples))
@@ -40,10 +41,10 @@ def test_a_finished_step_does_not_wait_behind_its_evaluation(tiny, rows, tmp_pat
         return sample(model, examples, *others)
 
     flags = {"model": tiny(), "train": rows, "dev": rows, "steps": 2, "eval_every": 1, "eval_batch_size": 2}
-    flags |= {"no_baselines": True}
+    flags |= {"no_baselines": True, "keep_models": 1}
     calls, sample = [], sft.sample
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setattr(sft, "sample", signalling)
         run(sft, tmp_path / "cut", **flags)
-    assert calls == [2] and (tmp_path / "cut/checkpoints/step-1").exists()
+    assert calls == [2] and (tmp_path / "cut/checkpoints/step-1").exists() and (tmp_path / "cut/models/step-1").exists()
     assert_identical(run(sft, tmp_path / "cut", **flags), run(sft, tmp_path / "whole", **flags))
