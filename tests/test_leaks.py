@@ -124,3 +124,9 @@ def test_a_test_that_was_all_trained_on_is_marked_and_gives_no_difference(traine
     assert [metrics(out, split="part")[0].get("trained_on") for out in runs] == [None, 1]
     report.main([*map(str, runs), "--baseline", "a"])
     assert "training on these rows" in capsys.readouterr().out
+
+
+def test_every_row_without_a_reference_gets_its_prediction(trained, tmp_path):
+    prompts = [{"prompt": row["prompt"]} for row in ROWS[5:11]]
+    out = run(sft, tmp_path / "run", model=trained, test=write_rows(tmp_path / "part.jsonl", prompts))
+    assert len(prompts_tested(out)) == 6 and results(out)["part"]["trained_on"] == 1

@@ -22,7 +22,7 @@ def test_on_two_ranks_it_has_promptkds_losses_and_weights(tiny, tmp_path):
 
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt} for prompt in prompts])
     plain = {"temperature": 0, "dropout": 0, "warmup": 0, "weight_decay": 0, "no_shuffle": True, "eval_every": 0}
-    out = run(promptkd, tmp_path / "fast", train=rows, prompt_length=3, **shared, **plain)
+    out = run(promptkd, tmp_path / "fast", train=rows, prompt_length=3, schedule="constant", **shared, **plain)
     for name, printed in (("prompt_loss", "prompt loss"), ("loss", "student loss")):
         found = list(map(float, re.findall(rf"{printed} ([\d.]+)", done.stdout)))
         assert found == pytest.approx(metrics(out, name), rel=1e-3)

@@ -94,6 +94,12 @@ def test_a_part_of_the_task_that_would_go_unread_is_refused_by_name(tmp_path, mo
     assert len(load(tmp_path, rows, template=template)) == 12
 
 
+def test_so_are_options_whose_key_is_unread_too(tmp_path):
+    rows = [{"question": f"Which is number {n}?", "choices": ["red", "green"], "key": "AB"[n % 2]} for n in range(12)]
+    with pytest.raises(common.Mistake, match="would not get choices"):
+        load_data(tmp_path, test=(write_rows(tmp_path / "rows.jsonl", rows),))
+
+
 def test_ids_dates_links_and_scores_pass_and_one_line_says_where_each_column_went(tmp_path, capsys):
     more = {"created": "2024-05-01 10:00:00", "url": "https://example.org/a/long/path/to/the/page", "stars": 4.5}
     rows = [{"id": f"3f2a-{n:030}", "question": f"Why {n}?", "answer": f"As {n} is so."} | more for n in range(12)]

@@ -119,7 +119,7 @@ MODES = ["lora", "prompt", "prefix", "ia3", "adapter", "parallel-adapter", "comp
     ],
 )
 def test_every_mode_under_ddp_and_fsdp(job, tmp_path, script, mode):
-    flags = job(script, dropout=0, tune=mode, tune_bottleneck=4, steps=3, eval_every=3)
+    flags = job(script, dropout=0, tune=mode, tune_bottleneck=4 if mode == "prefix" else None, steps=3, eval_every=3)
     finish(script, tmp_path / "whole", **flags)
     for parallel in ("ddp", "fsdp"):
         finish(

@@ -328,6 +328,9 @@ class _Splitter:
         if not split or not len(self._record.seen) or "trained_on" in split.marks:
             return split
         is_seen = on_rank_zero(lambda: hashes().among(self._record.seen)[split.column("row")])
+        if is_seen.any() and not split.task.kind and not self._train:  # The user wants a prediction for every row.
+            say(f"A model here was trained on {is_seen.sum():,} of these rows, so any metrics are marked trained_on.")
+            return replace(split, marks=split.marks | {"trained_on": 1})
         if is_seen.all():
             warn(f"a model here was trained on every {name} row, so those metrics are marked trained_on")
             return replace(split, marks=split.marks | {"trained_on": 1})

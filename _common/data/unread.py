@@ -37,11 +37,11 @@ def _new_prose(cell: Any, asked: str, read: str) -> int:
     return sum(len(text) for text in texts if not known.issuperset(_WORD.findall(text.casefold())))
 
 
-def _is_chosen_from(cell: Any, answer: str) -> bool:
-    """Whether the cell lists options, and the answer is one of them, or the number or the letter of one."""
+def _is_chosen_from(cell: Any, answers: Sequence[str]) -> bool:
+    """Whether the cell lists options, and an answer is one of them, or the number or the letter of one."""
     options = list(_strings(parsed_cell(Cell(cell)) if isinstance(cell, str) else cell))
     names = [*options, *map(str, range(len(options) + 1)), *"abcdefghij"[: len(options)]]
-    return len(options) > 1 and answer in map(str.lower, names)
+    return len(options) > 1 and not set(answers).isdisjoint(map(str.lower, names))
 
 
 def beside_prompts(names: Sequence[str], examples: Sequence[Example]) -> list[str]:
@@ -55,10 +55,11 @@ def beside_prompts(names: Sequence[str], examples: Sequence[Example]) -> list[st
         prompts += sum(map(len, parts))
         read = "\n".join([*parts, *_strings(example.row), *example.references])
         answer = "".join(example.references[:1]).strip().lower() or "\0"
+        keys = [answer] if example.references else [str(cell).lower() for cell in example.columns.values()]
         for name in names:
             cell = example.columns.get(name)
-            prose[name] += _new_prose(cell, max(parts, key=len, default="") or "\0", read)
-            pointed[name] += _is_chosen_from(cell, answer) or any(map(_MEDIA_FILE.fullmatch, _strings(cell)))
+            prose[name] += name not in ANY_ANSWER and _new_prose(cell, max(parts, key=len, default="") or "\0", read)
+            pointed[name] += _is_chosen_from(cell, keys) or any(map(_MEDIA_FILE.fullmatch, _strings(cell)))
             is_named = name == answer or (len(answer) == 1 and name.endswith(answer))
             picked[name] += is_named or (isinstance(cell, str) and cell.strip().lower() == answer)
     # Each row picks one of the options. A column that repeats the answers is picked by all.

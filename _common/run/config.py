@@ -112,9 +112,6 @@ class Config:
         config = read_config(out)
         self._date = self.flags["template_date"] or date.today().isoformat()
         if not has_begun(out):
-            for name, needed in self._args.idle_flags().items():
-                if name in self._args.given and self.flags[name] != self._defaults[name]:
-                    raise Mistake(f"{option(name)} would do nothing without {needed}")
             return {"template_date": self._date}, {}
         if config["script"] != self.script:
             raise Mistake(f"it is a run of {config['script']}.py; choose another")
@@ -132,6 +129,11 @@ class Config:
         kept = {name: before[name] for name in self._binding if name in stored["flags"] and before[name] != now[name]}
         kept |= {"template_date": self._date} | stored.get("settled", {})
         return kept, {} if is_finished(out) else stored.get("commits", {})
+
+    def refuse_idle_flags(self) -> None:
+        for name, needed in self._args.idle_flags().items():
+            if not self.stored and name in self._args.given and self.flags[name] != self._defaults[name]:
+                raise Mistake(f"{option(name)} would do nothing without {needed}")
 
     def _check_code(self, config: Row, out: Path) -> None:
         entries = config.get("code", [])

@@ -88,6 +88,7 @@ class Run:
                 cleanup.enter_context(claim(out))
                 scratch = out / SCRATCH
             flags, commits = self._config.settle(out)
+        self._config.refuse_idle_flags()
         (scratch / RESUMED).unlink(missing_ok=True)
         if self._config.stored:
             (scratch / RESUMED).write_text(str(out.resolve()))

@@ -60,7 +60,7 @@ def case(script, families, dtype, ranks, **flags):
         case("kd", "mixtral qwen3", "bf16", 2, **FSDP, on_policy=1),
         case("kd", "llama gpt2", "fp16", 1, **LORA, seqkd=True),
         case("sft", "gemma3", "fp16", 2, **LORA),
-        case("sft", "mixtral", "bf16", 1, **FSDP, activation_checkpointing=True),
+        case("sft", "mixtral", "bf16", 1, **FSDP, activation_checkpointing=True, no_baselines=True),
         case("seq2seq_ft", "t5", "bf16", 2, **FSDP, beams=2),
         case("rank_ft", "t5", "fp16", 2),
         case("examples.forks.context_kd", "llama llama", "bf16", 2, **FSDP, max_teacher_prompt_length=16),
