@@ -107,7 +107,8 @@ def _fingerprint_sources(args: Args) -> str:
     hashes = {"--train": fingerprint_files(all_files(args.train))} if args.steps != 0 else {}
     if args.dev:
         hashes["--dev"] = fingerprint_files(all_files([args.dev]))
-    hashes |= {f"--test {name}": fingerprint_files([file]) for name, file in name_tests(args).items()}
+    tests = name_tests(args.changed(train=()))  # Held-out rows didn't take the name "dev".
+    hashes |= {f"--test {name}": fingerprint_files([file]) for name, file in tests.items()}
     return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()
 
 

@@ -141,7 +141,8 @@ def name_tests(args: DataArgs) -> dict[str, str]:
     paths = [os.path.abspath(file) for file in files]
     stems = [Path(_SUFFIX.sub("", path)) for path in paths]
     taken = Counter(stem.name for stem in stems)
-    taken.update(["scorecard", *["dev"] * bool(args.dev or args.train)])  # The results have these already.
+    has_dev = args.dev or (args.train and getattr(args, "eval_every", None) != 0)
+    taken.update(["scorecard", *["dev"] * bool(has_dev)])  # The results have these already.
     names = [f"{stem.parent.name}_{stem.name}" if taken[stem.name] > 1 else stem.name for stem in stems]
     if len(set(names)) < len(names):
         raise Mistake(f"--test: two files would share a name in the results, among {names}; rename one")
