@@ -234,7 +234,7 @@ def write_student(args: argparse.Namespace) -> None:
         _check_cache(student)
         folder.rename(out)
     hand_on_record(args.teacher, out)  # so that no run scores the student on rows that its teacher was trained on
-    print(f"Its logits are the teacher's without the dropped layers (relative difference {difference:.2g}).")
+    print(f"Checked: it computes what the teacher does when that skips the other layers (error {difference:.2g}).")
     print(f"{args.out} has {student.num_parameters():,} of the teacher's {teacher.num_parameters():,} parameters.")
 
 

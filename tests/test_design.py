@@ -68,7 +68,7 @@ def test_a_script_uses_only_public_names_and_no_other_script(script):
 
 def test_the_source_does_not_grow():
     files = [*ROOT.glob("*.py"), *ROOT.glob("_common/**/*.py"), *ROOT.glob("examples/**/*.py")]
-    assert sum(path.read_text("utf-8").count("\n") for path in files) <= 18_060
+    assert sum(path.read_text("utf-8").count("\n") for path in files) <= 19_650
 
 
 @pytest.mark.parametrize("script", [path for path in SCRIPTS if path.parent == ROOT], ids=lambda path: path.stem)

@@ -161,6 +161,16 @@ def test_the_starting_model_competes_for_best(tiny, rows, tmp_path, capsys):
     assert "No step beat the untrained model" in capsys.readouterr().out
 
 
+def test_one_labelled_row_among_the_held_out_prompts_does_not_pick_best(tiny, tmp_path, capsys):
+    rows = random_rows(110)
+    unlabelled = write_rows(tmp_path / "unlabelled.jsonl", [{"prompt": row["prompt"]} for row in rows[10:]])
+    flags = {"train": [write_rows(tmp_path / "labelled.jsonl", rows[:10]), unlabelled], "on_policy": 1, "steps": 1}
+    run(kd, tmp_path / "run", teacher=tiny(seed=1), student=tiny(), **flags)
+    assert re.search(
+        r"Most dev rows have no reference.*dev, step 1: loss [\d.]+, count 6", capsys.readouterr().out, re.S
+    )
+
+
 def test_seqkd_trains_on_the_teachers_whole_greedy_answers(tiny, tmp_path):
     rows = [row | {"completion": "a"} for row in random_rows(4)]
     teacher = tiny("llama", 1, max_position_embeddings=300)

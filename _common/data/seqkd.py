@@ -17,7 +17,7 @@ from ..flags import LIMIT_WITHOUT_REFERENCES, UNLIMITED, Args
 from ..types import Row
 from .batch import Example
 from .chat_template import END_THINK
-from .encode import DOUBT, UNREAD, Encoder, turns_of
+from .encode import DOUBT, READ, UNREAD, Encoder, turns_of
 from .layouts import ANSWER_FIELDS
 from .messages import without, without_loss
 from .splits import Split, load_split
@@ -58,7 +58,9 @@ class _LastReply:
 
     def __call__(self, row: Row, training: bool, notes: Counter[str]) -> list[Example]:
         examples = self.encode(row, training, notes)
-        for note in [note for note in notes if note.startswith((UNREAD, DOUBT))]:  # The original rows were checked.
+        for note in [
+            note for note in notes if note.startswith((READ, UNREAD, DOUBT))
+        ]:  # The original rows were checked.
             del notes[note]
         return [replace(example, learned=[]) for example in examples if example.answer]
 

@@ -193,6 +193,9 @@ def load_split(
             if model and not work.is_resumed:
                 refuse_losses(listed, summary, sample, model, args)
         loaded.task = trained if record and trained and trained.kind else task_of(sample, args, trained)
+        if record and name == "dev" and 2 * sum(bool(one.answer or one.learned) for one in sample) < len(sample):
+            say("Most dev rows have no reference, so their metric is the loss, on any teacher's answers.")
+            loaded.task = Task()
         loaded.added_tokens = list(map(int, noted(summary.notes, LEARNT)))
         _limit_sampling(loaded, encode, args, is_learnt=bool(trained or name == "train"))
         if getattr(args, "check", False) and loaded:
