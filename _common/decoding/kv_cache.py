@@ -172,7 +172,9 @@ class _Step:
         if options.get("sliding_window"):
             visible = visible & (age < options["sliding_window"])
         rows, heads, _, size = q.shape
-        grouped = q.reshape(rows, keys.shape[1], -1, size)  # Heads that share keys pose as several queries.
+        grouped = q.to(keys.dtype).reshape(
+            rows, keys.shape[1], -1, size
+        )  # Heads that share keys pose as several queries.
         out = attention(grouped, keys, values, visible, options)
         return out.transpose(1, 2).reshape(rows, 1, heads, size)
 

@@ -36,7 +36,13 @@ def test_a_model_takes_every_fast_path(tiny, family, dtype, capsys):
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("family", "flash"),
-    [("qwen3_5_text", True), ("gpt_oss", False), ("lfm2", True), pytest.param("mamba2", False, marks=slow)],
+    [
+        ("qwen3_5_text", True),
+        ("gpt_oss", False),
+        ("lfm2", True),
+        ("olmo_hybrid", True),
+        pytest.param("mamba2", False, marks=slow),
+    ],
 )
 def test_a_model_that_cannot_be_packed_decodes_a_token_in_15_launches(small, family, flash):
     from simulated_cuda import counts

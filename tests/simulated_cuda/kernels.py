@@ -126,7 +126,7 @@ def _layer_norm(op, x, shape, weight, *args):
 
 def _rms_norm(op, x, shape, weight, eps):
     scale = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
-    return (x.float() * scale * weight).to(x.dtype), scale
+    return (x.float() * scale * (1 if weight is None else weight)).to(x.dtype), scale
 
 
 def _rms_norm_backward(op, grad, x, shape, scale, weight, wanted):
