@@ -109,7 +109,7 @@ def test_files_in_the_style_of_transformers_4_stay_so(tiny, tmp_path, family, ol
     assert_close(dense_logits(reference(out), EXAMPLES), dense_logits(reference(source), EXAMPLES))
 
 
-def test_a_head_that_was_not_loaded_is_no_longer_declared(small, tmp_path):
+def test_a_head_that_was_not_loaded_is_no_longer_declared(small, tmp_path, capsys):
     source = shutil.copytree(small("qwen3_5"), tmp_path / "in")
     config = read_json(source / "config.json")
     config["text_config"]["mtp_num_hidden_layers"] = 1
@@ -117,6 +117,9 @@ def test_a_head_that_was_not_loaded_is_no_longer_declared(small, tmp_path):
     load(source).save(tmp_path / "out")
     config["text_config"]["mtp_num_hidden_layers"] = 0
     assert read_json(tmp_path / "out/config.json") == config
+    assert "multi-token-prediction head" in capsys.readouterr().out
+    load(tmp_path / "out")
+    assert "multi-token-prediction head" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("learnt", [None, "{{ 'new' }}", "{{ 'old' }}"])

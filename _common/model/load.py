@@ -31,6 +31,7 @@ from .forward import Network
 from .fusion import cast_experts, fuse_operators
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MTP_SETTING = r"use_mtp|mtp_num_\w*layers|num_(mtp|nextn)_\w+"  # of a multi-token-prediction head
 _SAVED_FILES = ["config.json", "generation_config.json"]
 _SAVED_FILES += ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
 
@@ -158,6 +159,9 @@ def sketch_network(source: Source, model: Tokens, dtype: torch.dtype, trained: b
         warn(f"{name}: --tune {tuning.tune} {gap}")
     if any(in_tower(key) for key, _ in hf.named_parameters()):
         say(f"{name} is trained on text alone, so its weights for images or sound stay as they are.")
+    declares_mtp = re.search(rf'"({MTP_SETTING})": *(true|[1-9])', source.files["config.json"].decode())
+    if declares_mtp and not any("mtp" in key for key in hf.state_dict()):
+        say(f"{name}: transformers doesn't load its multi-token-prediction head, so the saved model has none.")
     return net
 
 

@@ -21,7 +21,7 @@ from ..hub import TUNING_FLAGS, TUNING_WEIGHTS
 from ..tuning import peft_format
 from ..types import Row
 from .forward import Network
-from .load import DTYPES, Source
+from .load import DTYPES, MTP_SETTING, Source
 
 
 def save_network(net: Network, model: Tokens, source: Source, folder: Path) -> None:
@@ -100,7 +100,7 @@ def _describe_weights(config: Row, dtype: torch.dtype, has_mtp: bool) -> None:
             config[key] = str(dtype).removeprefix("torch.")
         elif isinstance(value, dict):
             _describe_weights(value, dtype, has_mtp)
-        elif value and not has_mtp and re.fullmatch(r"use_mtp|mtp_num_\w*layers|num_(mtp|nextn)_\w+", key):
+        elif value and not has_mtp and re.fullmatch(MTP_SETTING, key):
             config[key] = type(value)()  # 0, or false
 
 
