@@ -39,6 +39,7 @@ RUNS = {
     "sft-template": f"sft {CHAT} --model models/llama --train new/table.csv --template Q:{{q}} --target \\n{{n}}"
     " --labels no yes",
     "sft-marks": f"sft {CHAT} --model models/gpt2 --train new/marked.jsonl --tune-init ignored",
+    "sft-cells": f"sft {CHAT} --model models/llama --train new/cells.csv",
     "kd": f"kd {HELD_OUT} --teacher models/llama --student models/gpt2 --tune lora --temperature 2",
     "kd-seqkd": f"kd {HELD_OUT} --teacher models/llama --student models/gpt2 --tune lora --seqkd",
     "promptkd": f"promptkd {HELD_OUT} --teacher teacher --student student --tune lora",
@@ -80,6 +81,8 @@ def make_inputs():
     helpers.write_rows(Path("new/chats.jsonl"), chats)
     helpers.write_rows(Path("new/test.jsonl"), [chat("Hi", "Hey"), chat("What?", "That")])
     Path("new/table.csv").write_text("q,n\n" + "".join(f"{rows[n % 14]['prompt']},{n % 2}\n" for n in range(28)))
+    cells = "".join(f'"{[row["prompt"], "a"]}",{row["completion"]}\n' for row in rows)
+    Path("new/cells.csv").write_text("prompt,completion\n" + cells)
     marked = [row | {"completion": [row["completion"], "a"], "label": n % 4 > 0} for n, row in enumerate(rows)]
     helpers.write_rows(Path("new/marked.jsonl"), marked)
     judged = [{"query": f"q{n // 3}", "document": f"d{n}", "label": n % 3, "score": -n} for n in range(33)]

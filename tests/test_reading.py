@@ -181,3 +181,21 @@ def test_the_limit_on_a_row_counts_characters_and_not_their_escapes(tmp_path):
 def test_an_empty_turn_of_the_user_is_refused(tmp_path):
     with pytest.raises(common.Mistake, match="line 1: a user's turn is empty"):
         load(tmp_path, [chat(" ", "Hello")])
+
+
+@pytest.mark.parametrize("name", ["rationale", "solution"])
+def test_reasoning_is_trained_in_every_row_or_in_none(tmp_path, name):
+    answers = ["Yes", "It depends. " * 9 + "Perhaps"]
+    rows = [{"question": f"Is it {n}?", "answer": answers[n % 2], name: "Because."} for n in range(6)]
+    with pytest.raises(common.Mistake, match=f"answer_value=answer.*unused={name}"):
+        load(tmp_path, rows)
+    for columns, start in (("answer_value=answer", "Because." + common.COT_MARKER), (f"unused={name}", "")):
+        split = load(tmp_path, rows, columns=(columns,))
+        trained = [tokens().decode(split[n].answer) for n in range(6)]
+        assert trained == [start + row["answer"] for row in rows]
+
+
+@pytest.mark.parametrize(("parse_cells", "prompt"), [(False, "['One.', 'Two.']"), (True, "One. Two.")])
+def test_a_list_in_a_prompts_cell_is_text_unless_asked_for(tmp_path, parse_cells, prompt):
+    table = write_table(tmp_path / "rows.csv", ["source", "target"], [["One.", "Two."], "Both"])
+    assert load_data(tmp_path, train=(table,), eval_every=0, parse_cells=parse_cells).train[0].text == prompt

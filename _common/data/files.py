@@ -53,6 +53,8 @@ def read_rows(sources: Iterable[str], args: DataArgs, split: str = "train") -> I
                     row = _tidy_row(found, new_names)
                 except Mistake as mistake:
                     raise Mistake(f"{where}: {mistake}") from None
+                if args.parse_cells:
+                    row = {name: parsed_cell(value, takes_json=False) for name, value in row.items()}
                 if any(value is not None and str(value).strip() for value in row.values()):
                     yield f"{source}, {where}", row
 

@@ -26,11 +26,11 @@ ANSWER_FIELDS = {  # each layout's prompt field and its answer's names, in order
     "source": ("target",),
 }
 GROUP_FIELDS = ("task_name", "category", "topic")
+REASONING_FIELDS = ("answer_cot", "solution", "rationale", "reasoning")
 COT_MARKER = "\nTherefore, the answer is: "
 
 ANY_ANSWER = (*dict.fromkeys(chain(*ANSWER_FIELDS.values())), "label")
 _KEPT_FIELDS = (*GROUP_FIELDS, "response_split")
-_REASONING_FIELDS = ("answer_cot", "solution", "rationale", "reasoning")
 _LONGEST_VALUE = 100  # characters
 _ENDS_IN_VALUE = re.compile(rf"####[^\n#]{{1,{_LONGEST_VALUE}}}\s*$")
 
@@ -283,7 +283,7 @@ def _has_value(row: Row) -> bool:
     answer = str(row.get("answer") or "")
     if "answer_value" in row or _ENDS_IN_VALUE.search(answer[-2 * _LONGEST_VALUE :]):
         return True
-    return not row.keys().isdisjoint(_REASONING_FIELDS) and "answer" in row and len(answer) <= _LONGEST_VALUE
+    return not row.keys().isdisjoint(REASONING_FIELDS) and "answer" in row and len(answer) <= _LONGEST_VALUE
 
 
 def _read_chain_of_thought(row: Row, name: str, args: DataArgs, needs_answer: bool) -> Reading:
@@ -293,7 +293,7 @@ def _read_chain_of_thought(row: Row, name: str, args: DataArgs, needs_answer: bo
         _read_answers(reading, row, (), args, needs_answer)
         return reading
     name = "answer_value" if "answer_value" in row else "answer"
-    source = next((source for source in _REASONING_FIELDS if is_filled(row.get(source))), "answer_cot")
+    source = next((source for source in REASONING_FIELDS if is_filled(row.get(source))), "answer_cot")
     reasoning, _, value = as_text(row[name]).rpartition("####")
     reasoning = (as_text(row.get(source)) or reasoning).strip()
     reading.standard["value"] = value.strip()

@@ -15,6 +15,7 @@ from .arrow_cache import LEARNT, UNSPELT, Summary, read_example
 from .batch import Example, marked_text
 from .encode import DOUBT, KEPT, LOST_TO_CONTEXT, READ, TOTAL, UNREAD
 from .files import renames
+from .layouts import REASONING_FIELDS
 from .tokenizer import Tokens
 
 ROWS = "rows read"
@@ -57,6 +58,11 @@ def refuse_losses(listed: str, summary: Summary, sample: Sequence[Example], mode
     """Refuse a split that has lost a part of its task, or over a twentieth of its text."""
     notes = summary.notes
     names = noted(notes, UNREAD)
+    for name in REASONING_FIELDS:
+        if name in names and notes[f"{READ}{name} → answer"]:
+            problem = f"{listed}: beside `{name}`, some answers are as short as a final value, and others are not"
+            ways = f"give --columns answer_value=answer. To train on the answers alone, --columns unused={name}"
+            raise Mistake(f"{problem}. To train on the reasoning and then the answer, {ways}")
     if names and not args.columns and not template_fields(args.template):
         if texts := [example for example in sample if "text" in example.row]:
             decoded = [model.decode(example.prompt + example.answer).strip() for example in texts]
