@@ -169,7 +169,7 @@ class DataArgs:
         "an answer that is a list: several references, of which the first is trained, or one answer "
         "(default: references, but training refuses to choose)",
     )
-    parse_cells: bool = flag(False, "read every CSV cell that spells a Python list or dict as one, and not as text")
+    parse_cells: bool = flag(False, "read CSV cells such as ['a', 'b'], as pandas writes them, as lists, not text")
     labels: tuple[str, ...] = flag((), "words for a target that is a class index or a boolean, such as: no yes")
     columns: tuple[str, ...] = flag((), "rename fields, each as NEW=OLD")
     max_prompt_length: int = flag(UNLIMITED, "maximum length of a prompt, in tokens (default: the context)", low=1)

@@ -74,7 +74,7 @@ def convert(config: Row, out: Path, args: Args, now: Row) -> Row:
     given = [
         name for name in flags if flags[name] != meant.get(name) and name not in ("eval_temperature", "paper_scoring")
     ]
-    flags |= {"raw": True, "parse_cells": True, "train_on": "labels"}
+    flags |= {"raw": True, "parse_cells": version == 3, "train_on": "labels"}
     flags |= {"false_label": "drop", "answer_list": "references"}
     if version == 1:
         flags["paper_scoring"] = True  # Those were its only rules, and best/ was picked by them.

@@ -102,6 +102,8 @@ def test_its_old_command_resumes_a_stopped_run(name, capsys):
     command(script_of(case), words)
     assert "It keeps its flags and its rows" in capsys.readouterr().out
     assert_resumed(name)
+    old, new = (json.loads((place / case["out"] / "config.json").read_text()) for place in (STORED, Path()))
+    assert new["flags"]["parse_cells"] == (old["format_version"] == 3)  # No other release parsed them.
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if re.fullmatch(r"[23]-\w+", name)])

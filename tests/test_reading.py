@@ -185,7 +185,7 @@ def test_an_empty_turn_of_the_user_is_refused(tmp_path):
 
 @pytest.mark.parametrize("name", ["rationale", "solution"])
 def test_reasoning_is_trained_in_every_row_or_in_none(tmp_path, name):
-    answers = ["Yes", "It depends. " * 9 + "Perhaps"]
+    answers = ["Yes", "It depends.\n#### Details\n" + "It may be. " * 9 + "Perhaps"]
     rows = [{"question": f"Is it {n}?", "answer": answers[n % 2], name: "Because."} for n in range(6)]
     with pytest.raises(common.Mistake, match=f"answer_value=answer.*unused={name}"):
         load(tmp_path, rows)
@@ -193,6 +193,18 @@ def test_reasoning_is_trained_in_every_row_or_in_none(tmp_path, name):
         split = load(tmp_path, rows, columns=(columns,))
         trained = [tokens().decode(split[n].answer) for n in range(6)]
         assert trained == [start + row["answer"] for row in rows]
+
+
+def test_the_flags_for_mixed_reasoning_have_the_files_own_names(tmp_path):
+    rows = [{"question": f"Is it {n}?", "a": "Yes" * (1 + 40 * n), "why": "Because."} for n in range(2)]
+    with pytest.raises(common.Mistake, match="answer_value=a\\b.*unused=why"):
+        load(tmp_path, rows, columns=("answer=a", "rationale=why"))
+
+
+@pytest.mark.parametrize("other", [chat("Hi", "Hey"), {"question": "So?", "answer": "No", "solution": "Thus."}])
+def test_reasoning_that_is_unread_for_another_cause_is_not_refused(tmp_path, other):
+    rows = [row | {"rationale": "As."} for row in ({"question": "Is it?", "answer": "Yes"}, other)]
+    assert len(load(tmp_path, rows)) == 2
 
 
 @pytest.mark.parametrize(("parse_cells", "prompt"), [(False, "['One.', 'Two.']"), (True, "One. Two.")])

@@ -294,7 +294,9 @@ def _read_chain_of_thought(row: Row, name: str, args: DataArgs, needs_answer: bo
         return reading
     name = "answer_value" if "answer_value" in row else "answer"
     source = next((source for source in REASONING_FIELDS if is_filled(row.get(source))), "answer_cot")
-    reasoning, _, value = as_text(row[name]).rpartition("####")
+    reasoning, value = "", as_text(row[name])
+    if not is_filled(row.get(source)) or _ENDS_IN_VALUE.search(value):  # Otherwise "####" is a Markdown heading.
+        reasoning, _, value = value.rpartition("####")
     reasoning = (as_text(row.get(source)) or reasoning).strip()
     reading.standard["value"] = value.strip()
     reading.read |= dict.fromkeys((name, source), "answer")

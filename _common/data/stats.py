@@ -58,11 +58,14 @@ def refuse_losses(listed: str, summary: Summary, sample: Sequence[Example], mode
     """Refuse a split that has lost a part of its task, or over a twentieth of its text."""
     notes = summary.notes
     names = noted(notes, UNREAD)
-    for name in REASONING_FIELDS:
-        if name in names and notes[f"{READ}{name} → answer"]:
-            problem = f"{listed}: beside `{name}`, some answers are as short as a final value, and others are not"
-            ways = f"give --columns answer_value=answer. To train on the answers alone, --columns unused={name}"
-            raise Mistake(f"{problem}. To train on the reasoning and then the answer, {ways}")
+    uses = {name: notes[f"{READ}{name} → answer"] for name in REASONING_FIELDS}
+    for name in names:
+        if uses.get(name) and sum(uses.values()) < notes[f"{READ}answer → answer"]:
+            old_names = {new: old for old, new in renames(args).items()}
+            reasoning, answer = old_names.get(name, name), old_names.get("answer", "answer")
+            problem = f"{listed}: `{reasoning}` would be read only in the {uses[name]:,} rows whose `{answer}` is short"
+            ways = f"give --columns answer_value={answer}. To read the answers alone, --columns unused={reasoning}"
+            raise Mistake(f"{problem}. To put it before every answer, {ways}")
     if names and not args.columns and not template_fields(args.template):
         if texts := [example for example in sample if "text" in example.row]:
             decoded = [model.decode(example.prompt + example.answer).strip() for example in texts]

@@ -161,7 +161,7 @@ def sketch_network(source: Source, model: Tokens, dtype: torch.dtype, trained: b
         say(f"{name} is trained on text alone, so its weights for images or sound stay as they are.")
     declares_mtp = re.search(rf'"({MTP_SETTING})": *(true|[1-9])', source.files["config.json"].decode())
     if declares_mtp and not any("mtp" in key for key in hf.state_dict()):
-        say(f"{name}: transformers doesn't load its multi-token-prediction head, so the saved model has none.")
+        say(f"{name}: transformers skips this model's multi-token-prediction head, so the saved model has none.")
     return net
 
 
